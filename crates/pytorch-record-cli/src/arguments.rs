@@ -1,0 +1,154 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use clap_complete::Shell;
+use pytorch_record::{DType, LoadArgs};
+
+const EXAMPLES: &str = "\
+A SOURCE is a checkpoint, a shard index, a model's folder, or hf://org/name[@revision][/file].
+Exit status: 0 fine, 1 misfit or difference, 2 trouble.
+
+Examples:
+  pytorch-record inspect model.pt --stats
+  pytorch-record print hf://openai/whisper-tiny 'encoder\\.conv1'
+  pytorch-record convert last.ckpt model.safetensors --top-level-key state_dict --dtype f16
+  pytorch-record check model.pt --against port.safetensors --write-rules rules.toml
+  pytorch-record diff model.pt port.safetensors --rules rules.toml";
+
+/// Inspect, convert, check and compare PyTorch checkpoints, without Python.
+#[derive(Parser)]
+#[command(name = "pytorch-record", version, after_help = EXAMPLES)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the tensors, their totals and the values beside them
+    #[command(after_help = "Example:\n  pytorch-record inspect model.pt --stats")]
+    Inspect {
+        #[command(flatten)]
+        source: Source,
+        /// Read every tensor and summarize its values
+        #[arg(long)]
+        stats: bool,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the tensors whose keys match
+    #[command(after_help = "Example:\n  pytorch-record print model.pt 'layers\\.0\\..*bias' --limit 20")]
+    Print {
+        #[command(flatten)]
+        source: Source,
+        /// A regex that may match anywhere in a key
+        key_regex: String,
+        /// Elide tensors of more elements than this [default: 1000]
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Write the tensors to a safetensors file
+    #[command(
+        after_help = "Example:\n  pytorch-record convert model.pt model.safetensors --remap '^module\\.' '' --dtype bf16"
+    )]
+    Convert {
+        #[command(flatten)]
+        source: Source,
+        /// The file to write; an old one stays whole unless the conversion succeeds
+        #[arg(value_name = "OUT.safetensors")]
+        out: PathBuf,
+        /// Cast floats to f16, bf16, f32 or f64, applying FP8 scales
+        #[arg(long)]
+        dtype: Option<DType>,
+    },
+    /// Check keys and shapes against another checkpoint's, and suggest rules
+    #[command(
+        after_help = "Example:\n  pytorch-record check model.pt --against port.safetensors --write-rules rules.toml"
+    )]
+    Check {
+        #[command(flatten)]
+        source: Source,
+        /// The checkpoint whose keys and shapes are wanted
+        #[arg(long, value_name = "TARGET")]
+        against: PathBuf,
+        /// Write the given and the suggested rules to a rules file
+        #[arg(long, value_name = "FILE")]
+        write_rules: Option<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Compare the values of two checkpoints; rules apply to the first
+    #[command(after_help = "Example:\n  pytorch-record diff model.pt model.safetensors --rtol 1e-3")]
+    #[command(mut_arg("source", |source| source.value_name("A")))]
+    Diff {
+        #[command(flatten)]
+        source: Source,
+        /// The checkpoint to compare with
+        b: PathBuf,
+        /// Relative tolerance [default: as torch.testing.assert_close]
+        #[arg(long)]
+        rtol: Option<f64>,
+        /// Absolute tolerance [default: as torch.testing.assert_close]
+        #[arg(long)]
+        atol: Option<f64>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the Python file that records a model's activations
+    #[command(after_help = "Example:\n  pytorch-record trace-script > record_trace.py")]
+    TraceScript,
+    /// Print a shell's completion script
+    #[command(
+        after_help = "Example:\n  pytorch-record completions bash > ~/.local/share/bash-completion/completions/pytorch-record"
+    )]
+    Completions { shell: Shell },
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// A checkpoint, a shard index, a model's folder, or hf://org/name[@revision][/file]
+    source: PathBuf,
+    /// Keep one branch of a nested checkpoint, such as state_dict or state.ema
+    #[arg(long, value_name = "KEY", help_heading = "Rules")]
+    top_level_key: Option<String>,
+    /// Rename keys by regex; ${1} names a group
+    #[arg(long, num_args = 2, value_names = ["PATTERN", "REPLACEMENT"], help_heading = "Rules")]
+    remap: Vec<String>,
+    /// Apply a TOML rules file; files and --remap apply in the order given
+    #[arg(long, value_name = "FILE", help_heading = "Rules")]
+    rules: Vec<PathBuf>,
+    /// Merge a PEFT LoRA adapter first
+    #[arg(long, value_name = "ADAPTER", help_heading = "Rules")]
+    lora: Option<PathBuf>,
+    /// Print what becomes of every tensor to stderr
+    #[arg(long, help_heading = "Rules")]
+    debug: bool,
+}
+
+impl Source {
+    /// `matches` are the subcommand's, which know the order of the options.
+    pub fn load_args(&self, matches: &clap::ArgMatches) -> LoadArgs {
+        let positions = |option| matches.indices_of(option).into_iter().flatten();
+        let (mut remaps, mut files) = (
+            positions("remap").step_by(2).zip(self.remap.chunks(2)).peekable(),
+            positions("rules").zip(&self.rules).peekable(),
+        );
+        let mut args = LoadArgs::new(&self.source);
+        loop {
+            let next_file = files.peek().map_or(usize::MAX, |file| file.0);
+            args = match remaps.next_if(|remap| remap.0 < next_file) {
+                Some((_, remap)) => args.with_key_remap(&remap[0], &remap[1]),
+                None if let Some((_, file)) = files.next() => args.with_rules_file(file),
+                None => break,
+            };
+        }
+        args = self.top_level_key.iter().fold(args, LoadArgs::with_top_level_key);
+        args = self.lora.iter().fold(args, LoadArgs::with_lora);
+        if self.debug { args.with_debug_print() } else { args }
+    }
+}

@@ -1,0 +1,93 @@
+//! Between our buffers and Candle's tensors.
+
+use std::sync::Arc;
+
+use candle_core::{DType as CandleDType, Device, DeviceLocation, Tensor, WithDType};
+use half::{bf16, f16};
+
+use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
+use crate::error::{Error, Result, error};
+use crate::record::RecordTensor;
+use crate::remap::Entry;
+use crate::tensor::{Blob, Buffer, DType, Kind};
+
+/// Runs `$body` with `$t` as the element type of a dtype that both sides have, or gives `$otherwise`.
+macro_rules! for_element_type {
+    ($dtype:expr, $t:ident => $body:expr, $otherwise:expr) => {
+        for_element_type!($dtype, $t, $body, $otherwise; F32 f32, F64 f64, F16 f16, BF16 bf16, I64 i64, I32 i32, I16 i16, U32 u32, U8 u8)
+    };
+    ($dtype:expr, $t:ident, $body:expr, $otherwise:expr; $($variant:ident $type:ty),*) => {
+        match $dtype {
+            $(DType::$variant => { type $t = $type; $body })*
+            _ => $otherwise,
+        }
+    };
+}
+
+pub fn from_candle(dtype: CandleDType) -> Result<DType> {
+    dtype.as_str().parse().map_err(|_| error!(Cast, "Candle's {dtype:?} is not supported"))
+}
+
+/// The dtype that an entry takes in Candle, which indexes with nothing narrower than these.
+pub fn dtype_for(entry: &Entry, float: Option<DType>) -> DType {
+    match (entry.tensor.dtype, entry.tensor.dtype.kind()) {
+        (dtype, _) if entry.marks.has_fixed_dtype && for_element_type!(dtype, _T => true, false) => dtype,
+        (dtype, Kind::Float) => float.unwrap_or(if dtype.is_float8() { DType::F32 } else { dtype }),
+        (DType::Bool | DType::U8, _) => DType::U8,
+        (DType::U16 | DType::U32, _) => DType::U32,
+        (_, Kind::Signed | Kind::Unsigned) => DType::I64,
+        _ => float.unwrap_or(DType::F32),
+    }
+}
+
+pub fn upload(buffer: Buffer, dtype: DType, shape: &[usize], device: &Device) -> Result<Tensor> {
+    for_element_type!(dtype, T => Tensor::from_vec(buffer.into_vec::<T>(), shape, device).map_err(candle_error), Err(error!(Cast, "Candle cannot hold {dtype}")))
+}
+
+pub fn candle_error(error: candle_core::Error) -> Error {
+    // Candle appends a backtrace when RUST_BACKTRACE is set.
+    let error = if let candle_core::Error::WithBacktrace { inner, .. } = error { *inner } else { error };
+    error!(Misfit, "Candle: {error}")
+}
+
+pub fn device_name(device: &Device) -> String {
+    match device.location() {
+        DeviceLocation::Cpu => "cpu".into(),
+        DeviceLocation::Cuda { gpu_id } => format!("cuda:{gpu_id}"),
+        DeviceLocation::Metal { gpu_id } => format!("metal:{gpu_id}"),
+    }
+}
+
+impl AnyTensor for Tensor {
+    fn describe(&self) -> Result<Description> {
+        Ok(Description {
+            key: None,
+            shape: self.dims().into(),
+            dtype: from_candle(self.dtype())?,
+            device: Some(device_name(self.device())),
+        })
+    }
+
+    fn values(&self) -> Result<Values> {
+        fn bytes<T: WithDType + bytemuck::Pod>(tensor: &Tensor) -> candle_core::Result<Vec<u8>> {
+            Ok(bytemuck::cast_slice(&tensor.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1::<T>()?).to_vec())
+        }
+        let dtype = Some(from_candle(self.dtype())?).filter(|dtype| !dtype.is_float8()).unwrap_or(DType::F32);
+        let bytes = for_element_type!(dtype, T => bytes::<T>(self), bytes::<f32>(self)).map_err(candle_error)?;
+        crate::tensor::Tensor::from_blob(Blob::memory(Arc::new(bytes)), dtype, self.dims()).map(Values)
+    }
+}
+
+impl FrameworkTensor for Tensor {
+    type Device = Device;
+
+    fn from_record(tensor: RecordTensor<'_>, device: &Device) -> Result<Self> {
+        let dtype = dtype_for(tensor.entry, tensor.record.float_dtype);
+        upload(tensor.read(dtype)?, dtype, tensor.shape(), device)
+    }
+
+    fn like(&self, tensor: RecordTensor<'_>) -> Result<Self> {
+        let dtype = from_candle(self.dtype())?;
+        upload(tensor.read(dtype)?, dtype, tensor.shape(), self.device())
+    }
+}

@@ -1,0 +1,164 @@
+//! A listing of a record.
+
+use foldhash::HashSet;
+use serde::Serialize;
+use serde_json::Value as Json;
+use serde_pickle::Value as Plain;
+
+use crate::error::Result;
+use crate::page::{Cell, Page, Render, display_as_page};
+use crate::record::{Record, TensorInfo};
+use crate::source::children;
+use crate::tensor::stats::Stats;
+use crate::text;
+
+/// Lists and texts are cut to this in the text form. The JSON form has them whole.
+const LONGEST_VALUE: usize = 100;
+
+/// A record's tensors, totals and plain values, as `pytorch-record inspect` shows them.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The path or address that was opened.
+    pub source: String,
+    /// The kind of container.
+    pub format: String,
+    /// The source's size on disk.
+    pub file_bytes: u64,
+    /// Elements in all tensors, counting exact aliases once.
+    pub parameters: u64,
+    /// Their size in memory.
+    pub bytes: u64,
+    /// The tensors, after the rules.
+    pub tensors: Vec<Inspected>,
+    /// Each set of keys that are views of one storage.
+    pub shared_storages: Vec<Vec<String>>,
+    /// The plain values beside the weights.
+    pub values: Json,
+    /// Why the values cannot be shown, if they cannot.
+    pub values_problem: Option<String>,
+}
+
+/// One tensor of an [`Inspection`].
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Inspected {
+    /// Its key, shape and dtype.
+    #[serde(flatten)]
+    pub tensor: TensorInfo,
+    /// The device that it was saved from.
+    pub device: Option<String>,
+    /// A summary of its values, if one was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stats: Option<Stats>,
+    /// Why it cannot be read, if that shows without reading.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub problem: Option<String>,
+}
+
+impl Record {
+    /// Lists the record. With `stats`, it reads every tensor to summarize it, in bounded memory.
+    pub fn inspect(&self, stats: bool) -> Result<Inspection> {
+        let entries = &self.table.entries;
+        let readable: Vec<_> = entries.iter().filter(|entry| stats && entry.tensor.problem().is_none()).collect();
+        let mut summaries = self.stats(&readable)?.into_iter();
+        let inspected = |tensor: crate::RecordTensor<'_>| {
+            let problem = tensor.entry.tensor.problem().map(ToString::to_string);
+            let stats = if problem.is_none() { summaries.next() } else { None };
+            Inspected {
+                tensor: TensorInfo::new(tensor.key(), &tensor.entry.tensor),
+                device: tensor.device().map(String::from),
+                stats,
+                problem,
+            }
+        };
+        let mut seen = HashSet::default();
+        let distinct: Vec<_> =
+            entries.iter().map(|entry| &entry.tensor).filter(|tensor| seen.insert(tensor.identity())).collect();
+        let total = |size: fn(&crate::tensor::Tensor) -> usize| {
+            distinct.iter().fold(0u64, |sum, tensor| sum.saturating_add(size(tensor) as u64))
+        };
+        let by_storage =
+            text::group_by(entries, |entry| entry.tensor.identity().0).into_iter().filter(|group| group.len() > 1);
+        let values = self.plain_value("");
+        Ok(Inspection {
+            source: self.name.clone(),
+            format: self.format.clone(),
+            file_bytes: self.size,
+            parameters: total(|tensor| tensor.count()),
+            bytes: total(|tensor| tensor.byte_len()),
+            tensors: self.tensors().map(inspected).collect(),
+            shared_storages: by_storage
+                .map(|group| group.iter().map(|entry| entry.key.to_string()).collect())
+                .collect(),
+            values_problem: values.as_ref().err().map(ToString::to_string),
+            values: values.ok().and_then(to_json).unwrap_or_default(),
+        })
+    }
+}
+
+/// `None` for a dict with nothing plain in it, such as a state dict.
+fn to_json(value: Plain) -> Option<Json> {
+    let is_dict = matches!(value, Plain::Dict(_));
+    Some(match children(value) {
+        Ok(items) if is_dict => {
+            let items = items.into_iter().filter_map(|(key, value)| Some((key, to_json(value)?)));
+            Json::Object(Some(items.collect::<serde_json::Map<_, _>>()).filter(|items| !items.is_empty())?)
+        }
+        Ok(elements) => elements.into_iter().map(|(_, value)| to_json(value).unwrap_or_default()).collect(),
+        Err(Plain::None) => Json::Null,
+        Err(Plain::Bool(flag)) => flag.into(),
+        Err(Plain::I64(n)) => n.into(),
+        Err(Plain::F64(x)) if x.is_finite() => x.into(),
+        Err(Plain::String(text)) => text.into(),
+        Err(Plain::Bytes(bytes)) => format!("({})", text::count(bytes.len(), "byte")).into(),
+        Err(other) => other.to_string().into(),
+    })
+}
+
+fn value_rows(key: &str, value: &Json, rows: &mut Vec<Vec<Cell>>) {
+    match value {
+        Json::Object(items) => {
+            items.iter().for_each(|(name, value)| value_rows(&text::child_key(key, name), value, rows))
+        }
+        Json::Null if key.is_empty() => {}
+        _ => {
+            let text = value.to_string();
+            let cut = text.char_indices().nth(LONGEST_VALUE).map(|(end, _)| format!("{}…", &text[..end]));
+            rows.push(vec![key.into(), cut.unwrap_or(text).into()]);
+        }
+    }
+}
+
+impl Render for Inspection {
+    fn page(&self) -> Page {
+        let mut page = Page::default();
+        page.line(Cell::strong(format!("{}: {}, {}", self.source, self.format, text::byte_size(self.file_bytes))));
+        let row = |inspected: &Inspected| {
+            let values = inspected.problem.as_ref().map(Cell::bad).or(inspected.stats.as_ref().map(Stats::cell));
+            [
+                &inspected.tensor.cells()[..],
+                &[inspected.device.as_deref().unwrap_or_default().into(), values.unwrap_or_default()],
+            ]
+            .concat()
+        };
+        page.table(&["KEY", "SHAPE", "DTYPE", "DEVICE", "VALUES"], self.tensors.iter().map(row));
+        let (tensors, parameters) =
+            (text::count(self.tensors.len(), "tensor"), text::count(self.parameters as usize, "parameter"));
+        page.line(Cell::strong(format!("{tensors}, {parameters}, {}", text::byte_size(self.bytes))));
+        for keys in &self.shared_storages {
+            page.line(format!("one storage: {}", keys.join(", ")));
+        }
+        let mut rows = Vec::new();
+        value_rows("", &self.values, &mut rows);
+        if !rows.is_empty() {
+            page.line("");
+        }
+        page.table(&["BESIDE THE WEIGHTS", "VALUE"], rows);
+        if let Some(problem) = &self.values_problem {
+            page.line(Cell::warning(format!("the values beside the weights are not shown: {problem}")));
+        }
+        page
+    }
+}
+display_as_page!(Inspection);

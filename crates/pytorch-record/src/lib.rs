@@ -1,0 +1,65 @@
+//! Loads PyTorch checkpoints into Burn and Candle models, without Python.
+//!
+//! [`PyTorchFileRecorder::load`] opens a source and applies the rules of its [`LoadArgs`]. The [`Record`] that it returns
+//! fills a model, and a load that succeeds has put the right values in every parameter.
+//!
+//! ```no_run
+//! use pytorch_record::{LoadArgs, PyTorchFileRecorder};
+//!
+//! let args = LoadArgs::new("model.pt").with_key_remap(r"^bert\.", "").with_debug_print();
+//! let record = PyTorchFileRecorder::load(args)?;
+//! for tensor in record.tensors() {
+//!     println!("{} {:?}", tensor.key(), tensor.shape());
+//! }
+//! # Ok::<(), pytorch_record::Error>(())
+//! ```
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `burn` | `Record::load_into` and `Record::check` |
+//! | `candle` | `Record::candle_tensors` and `Record::candle_model` |
+//! | `hub` | `hf://org/name` sources |
+//!
+//! When a port computes the wrong numbers, [`Printer`] shows any tensor and [`Trace`] finds the first layer that differs
+//! from PyTorch.
+
+#![warn(missing_docs)]
+// Parts of the checker and the printer serve only the frameworks.
+#![cfg_attr(not(all(feature = "burn", feature = "candle")), allow(dead_code, unused_imports))]
+
+#[cfg(target_endian = "big")]
+compile_error!("pytorch-record supports little-endian processors only");
+
+mod args;
+#[cfg(feature = "burn")]
+mod burn;
+#[cfg(feature = "candle")]
+mod candle;
+mod check;
+mod debug;
+mod error;
+mod limits;
+mod page;
+mod pickle;
+mod record;
+mod recorder;
+mod remap;
+mod save;
+mod source;
+mod tensor;
+mod text;
+
+pub use args::LoadArgs;
+pub use check::{Fault, FaultKind, Filled, Ignored, Report};
+pub use debug::diff::{Diff, Difference, Tolerances};
+pub use debug::inspect::{Inspected, Inspection};
+pub use debug::key_table::{Outcome, RuleCount, Trail};
+pub use debug::printer::{AnyTensor, FrameworkTensor, Printer, print_tensor};
+pub use debug::trace::{Check, Trace, TraceReport};
+pub use error::{Error, ErrorKind, Result};
+pub use page::{Output, Render};
+pub use record::{Record, RecordTensor, TensorInfo};
+pub use recorder::PyTorchFileRecorder;
+pub use tensor::DType;
+pub use tensor::compare::Worst;
+pub use tensor::stats::Stats;

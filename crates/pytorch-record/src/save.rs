@@ -1,0 +1,111 @@
+//! Writing a record as a safetensors file.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::Path;
+
+use safetensors::tensor::TensorInfo;
+use serde::ser::{SerializeMap, Serializer};
+
+use crate::error::{Result, bail, error};
+use crate::limits;
+use crate::record::Record;
+use crate::source::Values;
+use crate::tensor::stream::{Lane, for_each_window};
+use crate::tensor::{DType, write_all_at};
+
+impl Record {
+    /// Writes the tensors to a safetensors file, in bounded memory. They keep their dtypes unless
+    /// [`with_float_dtype`](crate::LoadArgs::with_float_dtype) was set.
+    ///
+    /// The data goes to a sibling file that is renamed once it is whole, so a failure leaves any old file as it was.
+    /// `path` may be the source itself.
+    pub fn save_safetensors(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let (lanes, header, offsets) = self.lay_out().map_err(|error| self.error(error))?;
+        let failed = |error: std::io::Error| error!(Io, "cannot write {}: {error}", path.display());
+        let old = path.metadata().ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            bail!(Io, "cannot write {}: it is not a regular file", path.display());
+        }
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        folder.metadata().map_err(failed)?;
+        let create = |path: &Path| std::fs::File::create_new(path);
+        let mut sibling = tempfile::Builder::new()
+            .prefix("pytorch-record-")
+            .suffix(".partial")
+            .make_in(folder, create)
+            .map_err(failed)?;
+        if let Some(old) = &old {
+            sibling.as_file().set_permissions(old.permissions()).map_err(failed)?;
+        }
+        sibling.as_file_mut().write_all(&header).map_err(failed)?;
+        let written = for_each_window(&lanes, self.progress.as_ref(), |number, range, [bytes]| {
+            let position = header.len() + offsets[number] + range.start * lanes[number].tensors[0].1.size();
+            write_all_at(sibling.as_file(), position as u64, bytes).map_err(failed)
+        });
+        written.map_err(|error| self.error(error))?;
+        // Waiting for the disk is worth it only where a power cut could otherwise lose the old file too.
+        if old.is_some() {
+            sibling.as_file().sync_data().map_err(failed)?;
+        }
+        sibling.persist(path).map(drop).map_err(|error| failed(error.error))
+    }
+
+    /// The tensors in the file's order, its header, and each tensor's offset after that.
+    fn lay_out(&self) -> Result<(Vec<Lane<'_, 1>>, Vec<u8>, Vec<usize>)> {
+        if self.table.entries.is_empty() {
+            bail!(Usage, "the rules leave no tensor to write");
+        }
+        self.admit(self.table.entries.iter().map(|entry| (&*entry.key, &entry.tensor)))?;
+        let mut lanes = Vec::with_capacity(self.table.entries.len());
+        for entry in &self.table.entries {
+            let dtype = entry.dtype_with_floats_as(self.float_dtype);
+            entry.check_cast(dtype).map_err(|error| error.within(&entry.key))?;
+            lanes.push(Lane { key: &entry.key, tensors: [(&entry.tensor, dtype)] });
+        }
+        // The widest first keeps every tensor aligned.
+        lanes.sort_by_key(|lane| std::cmp::Reverse(lane.tensors[0].1.size()));
+        let mut metadata =
+            if let Values::Metadata(metadata) = &self.values { metadata.clone() } else { BTreeMap::new() };
+        metadata.entry("format".into()).or_insert("pt".into());
+        let (mut header, mut offsets) = (vec![0; 8], vec![0]);
+        let mut json = serde_json::Serializer::new(&mut header);
+        let unwritable = |error: serde_json::Error| error!(Io, "cannot write the header: {error}");
+        let mut map = json.serialize_map(None).map_err(unwritable)?;
+        map.serialize_entry("__metadata__", &metadata).map_err(unwritable)?;
+        for lane in &lanes {
+            let info = describe(lane, offsets[offsets.len() - 1]).map_err(|error| error.within(lane.key))?;
+            offsets.push(info.data_offsets.1);
+            map.serialize_entry(lane.key, &info).map_err(unwritable)?;
+        }
+        map.end().map_err(unwritable)?;
+        header.resize(header.len().next_multiple_of(8), b' ');
+        let len = header.len() as u64 - 8;
+        if len > limits::SAFETENSORS_HEADER {
+            bail!(
+                Limit,
+                "its keys need a header of {}, over safetensors' limit of 100 MB; convert it in parts",
+                crate::text::byte_size(len)
+            );
+        }
+        header[..8].copy_from_slice(&len.to_le_bytes());
+        Ok((lanes, header, offsets))
+    }
+}
+
+fn describe(&Lane { key, tensors: [(tensor, dtype)] }: &Lane<'_, 1>, offset: usize) -> Result<TensorInfo> {
+    let mut shape = tensor.shape().to_vec();
+    if key == "__metadata__" {
+        bail!(Usage, "safetensors reserves this key; rename it");
+    }
+    if dtype == DType::F4x2 {
+        // Safetensors counts 4-bit values, not pairs.
+        let pairs = shape.pop().unwrap_or(1);
+        shape.push(2 * pairs);
+    }
+    let name = dtype
+        .to_safetensors()
+        .ok_or_else(|| error!(Unsupported, "safetensors has no {dtype}; drop or cast the tensor"))?;
+    Ok(TensorInfo { dtype: name, shape, data_offsets: (offset, offset + tensor.count() * dtype.size()) })
+}

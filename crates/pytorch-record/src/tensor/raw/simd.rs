@@ -1,0 +1,115 @@
+//! Vector instructions, chosen at run time. Other processors take the portable paths of the callers.
+
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
+#[cfg(target_arch = "x86_64")]
+fn has_wide_vectors() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+}
+
+/// Runs a loop compiled for the widest vectors at hand. `work` and what it calls must be inlined for that.
+#[inline]
+pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    #[cfg(target_arch = "x86_64")]
+    if has_wide_vectors() {
+        #[target_feature(enable = "avx2,f16c")]
+        fn wide<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the processor has both features.
+        return unsafe { wide(work) };
+    }
+    work()
+}
+
+pub fn f16_to_f32(source: &[f16], out: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    let (source, out) = by_eights(source, out, |eight| {
+        // SAFETY: `by_eights` calls this only on a processor with F16C.
+        bytemuck::cast(unsafe { _mm256_cvtph_ps(bytemuck::cast(eight)) })
+    });
+    source.convert_to_f32_slice(out);
+}
+
+pub fn f32_to_f16(source: &[f32], out: &mut [f16]) {
+    #[cfg(target_arch = "x86_64")]
+    let (source, out) = by_eights(source, out, |eight| {
+        // SAFETY: `by_eights` calls this only on a processor with F16C.
+        bytemuck::cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(eight)) })
+    });
+    out.convert_from_f32_slice(source);
+}
+
+/// Converts whole groups of eight if the processor has wide vectors, and returns what is left.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn by_eights<'a, S: Copy, T>(
+    source: &'a [S],
+    out: &'a mut [T],
+    convert: impl Fn([S; 8]) -> [T; 8],
+) -> (&'a [S], &'a mut [T]) {
+    if !has_wide_vectors() {
+        return (source, out);
+    }
+    let ((groups, source), (outs, out)) = (source.as_chunks(), out.as_chunks_mut());
+    vectorized(|| outs.iter_mut().zip(groups).for_each(|(out, group)| *out = convert(*group)));
+    (source, out)
+}
+
+/// The side of the square that [`transpose_tile`] moves.
+pub const fn tile_side(width: usize) -> usize {
+    if cfg!(target_arch = "x86_64") { 16 / width } else { 4 }
+}
+
+/// Transposes a square of elements. Strides count bytes.
+///
+/// # Safety
+///
+/// [`tile_side`] rows of as many elements must be readable from `source` and writable from `out`.
+#[inline(always)]
+pub unsafe fn transpose_tile<const WIDTH: usize>(
+    source: *const u8,
+    source_stride: usize,
+    out: *mut u8,
+    out_stride: usize,
+) {
+    let side = tile_side(WIDTH);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE2 is part of x86-64, and each row is the 16 bytes that the caller vouches for.
+    unsafe {
+        let mut rows = [_mm_setzero_si128(); 16];
+        for (i, row) in rows[..side].iter_mut().enumerate() {
+            *row = _mm_loadu_si128(source.add(i * source_stride).cast());
+        }
+        // Interleaving the two halves log2(side) times transposes.
+        for _ in 0..side.ilog2() {
+            let before = rows;
+            for i in 0..side / 2 {
+                let (a, b) = (before[i], before[i + side / 2]);
+                (rows[2 * i], rows[2 * i + 1]) = match WIDTH {
+                    1 => (_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)),
+                    2 => (_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)),
+                    4 => (_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)),
+                    _ => (_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)),
+                };
+            }
+        }
+        for (i, row) in rows[..side].iter().enumerate() {
+            _mm_storeu_si128(out.add(i * out_stride).cast(), *row);
+        }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    for column in 0..side {
+        for row in 0..side {
+            // SAFETY: both indices are below the side.
+            unsafe {
+                let element = source.add(row * source_stride + column * WIDTH);
+                element.copy_to_nonoverlapping(out.add(column * out_stride + row * WIDTH), WIDTH);
+            }
+        }
+    }
+}

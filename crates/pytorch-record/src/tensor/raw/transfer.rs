@@ -1,0 +1,213 @@
+//! A strided copy that can be split among threads. Its parts write to interleaved places in one buffer, which
+//! slices cannot express.
+
+use std::marker::PhantomData;
+
+use smallvec::SmallVec;
+
+use super::simd;
+use crate::tensor::Layout;
+
+/// Elements of a flat source, and the places in an output that they go to.
+///
+/// Invariant: distinct indices along `axes` address distinct elements from `out` on, all of which this transfer alone
+/// may write for `'a`.
+pub struct Transfer<'a> {
+    out: *mut u8,
+    width: usize,
+    start: usize,
+    /// From the longest source stride to the shortest. None has length 1.
+    axes: Axes,
+    output: PhantomData<&'a mut [u8]>,
+}
+
+type Axes = SmallVec<[Axis; 4]>;
+
+/// Strides count elements.
+#[derive(Clone, Copy)]
+struct Axis {
+    len: usize,
+    from: usize,
+    to: usize,
+}
+
+// SAFETY: by the invariant, a transfer is an exclusive borrow of plain bytes.
+unsafe impl Send for Transfer<'_> {}
+
+impl<'a> Transfer<'a> {
+    /// Copies `source` to all of `out`, in C order.
+    pub fn whole(out: &'a mut [u8], width: usize, source: &Layout) -> Self {
+        Self::new(out, width, &source.shape, &[0; crate::limits::RANK + 4][..source.shape.len()], source)
+    }
+
+    /// Copies `source` to the box at `corner` of `out`, which holds `shape` in C order.
+    pub fn new(out: &'a mut [u8], width: usize, shape: &[usize], corner: &[usize], source: &Layout) -> Self {
+        assert_eq!(shape.iter().try_fold(width, |bytes, &dim| bytes.checked_mul(dim)), Some(out.len()));
+        let (mut axes, mut stride, mut first) = (Axes::new(), 1, 0);
+        for dim in (0..shape.len()).rev() {
+            let len = source.shape[dim];
+            assert!(corner[dim] <= shape[dim] && len <= shape[dim] - corner[dim]);
+            if len != 1 {
+                axes.push(Axis { len, from: source.strides[dim], to: stride });
+            }
+            first += corner[dim] * stride;
+            stride *= shape[dim];
+        }
+        axes.sort_unstable_by_key(|axis| std::cmp::Reverse((axis.from, axis.to)));
+        axes.dedup_by(|inner, outer| {
+            let adjoin = inner.from.checked_mul(inner.len) == Some(outer.from) && inner.to * inner.len == outer.to;
+            if adjoin {
+                *outer = Axis { len: outer.len * inner.len, ..*inner };
+            }
+            adjoin
+        });
+        let out = out.as_mut_ptr().wrapping_add(first * width);
+        Self { out, width, start: source.offset, axes, output: PhantomData }
+    }
+
+    pub fn count(&self) -> usize {
+        count(&self.axes)
+    }
+
+    /// The position of the first source element.
+    pub fn start(&self) -> usize {
+        self.start
+    }
+
+    /// Source elements from the first to the last, gaps included. The transfer must not be empty.
+    pub fn span(&self) -> usize {
+        span(&self.axes)
+    }
+
+    /// The source stride between neighbours in the output.
+    pub fn transposed_stride(&self) -> usize {
+        self.axes.iter().find(|axis| axis.to == 1).map_or(0, |axis| axis.from)
+    }
+
+    /// How many outer steps make a part of at most `limit` elements, with no gap over `gap`. `None` if the whole is one.
+    pub fn steps_within(&self, limit: usize, gap: usize) -> Option<usize> {
+        let (outer, inner) = self.axes.split_first()?;
+        if (0..self.axes.len()).any(|i| self.axes[i].from > span(&self.axes[i + 1..]) + gap) {
+            return Some(1);
+        }
+        let steps = (limit / outer.from.max(count(inner))).max(1);
+        if span(inner) > limit { Some(1) } else { (steps < outer.len).then_some(steps) }
+    }
+
+    /// Outer steps to about the middle, ending on a multiple of `alignment` in the output where that is possible.
+    pub fn midpoint(&self, alignment: usize) -> usize {
+        let outer = self.axes[0];
+        let step = outer.to * self.width;
+        let aligned = (self.out.addr() + outer.len / 2 * step + alignment / 2) / alignment * alignment;
+        let steps = aligned.saturating_sub(self.out.addr()) / step;
+        if self.axes.len() == 1 && (1..outer.len).contains(&steps) { steps } else { outer.len / 2 }
+    }
+
+    /// Takes the first `steps` of the outermost axis away.
+    pub fn split_off_front(&mut self, steps: usize) -> Self {
+        let outer = self.axes[0];
+        assert!(0 < steps && steps < outer.len);
+        let mut front = Self { axes: self.axes.clone(), ..*self };
+        self.out = self.out.wrapping_add(steps * outer.to * self.width);
+        self.start += steps * outer.from;
+        for (part, len) in [(&mut front, steps), (self, outer.len - steps)] {
+            part.axes[0].len = len;
+            if len == 1 {
+                part.axes.remove(0);
+            }
+        }
+        front
+    }
+
+    /// The output as a slice, if the transfer is a plain copy of its span.
+    pub fn contiguous_output(&mut self) -> Option<&mut [u8]> {
+        let ([] | [Axis { from: 1, to: 1, .. }]) = self.axes[..] else { return None };
+        // SAFETY: the transfer's elements are exactly these bytes, and the slice borrows the transfer.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.out, self.count() * self.width) })
+    }
+
+    /// Gathers the source's elements, of `width` bytes, into `packed`, which then serves as the source.
+    pub fn pack(&mut self, source: &[u8], packed: &mut [u8], width: usize) {
+        assert_eq!(packed.len(), self.count() * width);
+        let mut axes = self.axes.clone();
+        let mut stride = 1;
+        for (packing, remaining) in axes.iter_mut().zip(&mut self.axes).rev() {
+            (packing.to, remaining.from) = (stride, stride);
+            stride *= packing.len;
+        }
+        Transfer { out: packed.as_mut_ptr(), width, start: 0, axes, output: PhantomData }.scatter(source);
+    }
+
+    /// Writes the output from the source's span.
+    pub fn scatter(&mut self, source: &[u8]) {
+        let width = self.width;
+        assert!(self.count() > 0 && self.span().checked_mul(width) == Some(source.len()));
+        // The innermost loop follows the source, and the one around it the output.
+        let mut axes = self.axes.clone();
+        let unit = Axis { len: 1, from: 0, to: 0 };
+        let along = axes.pop().unwrap_or(unit);
+        let nearest = (0..axes.len()).min_by_key(|&i| axes[i].to);
+        let across = nearest.map_or(unit, |i| axes.remove(i));
+        let copy = match width {
+            1 => copy_planes::<1>,
+            2 => copy_planes::<2>,
+            4 => copy_planes::<4>,
+            8 => copy_planes::<8>,
+            16 => copy_planes::<16>,
+            _ => unreachable!("no dtype has {width} bytes"),
+        };
+        // SAFETY: the assertion puts every source element inside `source`, and the invariant covers the output.
+        unsafe { copy(source.as_ptr(), self.out, &axes, across, along) }
+    }
+}
+
+fn count(axes: &[Axis]) -> usize {
+    axes.iter().map(|axis| axis.len).product()
+}
+
+fn span(axes: &[Axis]) -> usize {
+    axes.iter().fold(1, |span: usize, axis| span.saturating_add(axis.from.saturating_mul(axis.len - 1)))
+}
+
+/// # Safety
+///
+/// Every element that the axes address must be readable from `source` and writable from `out`.
+unsafe fn copy_planes<const WIDTH: usize>(source: *const u8, out: *mut u8, outer: &[Axis], across: Axis, along: Axis) {
+    let (source, out) = (source.cast::<[u8; WIDTH]>(), out.cast::<[u8; WIDTH]>());
+    // SAFETY: each offset below is an index within an axis times that axis's stride, which the caller vouches for.
+    unsafe {
+        if let Some((axis, rest)) = outer.split_first() {
+            for i in 0..axis.len {
+                copy_planes::<WIDTH>(
+                    source.add(i * axis.from).cast(),
+                    out.add(i * axis.to).cast(),
+                    rest,
+                    across,
+                    along,
+                );
+            }
+        } else if (along.from, along.to) == (1, 1) {
+            for row in 0..across.len {
+                source.add(row * across.from).copy_to_nonoverlapping(out.add(row * across.to), along.len);
+            }
+        } else {
+            let tile = simd::tile_side(WIDTH);
+            let is_transposition = tile > 1 && (along.from, across.to) == (1, 1);
+            let (rows, columns) =
+                if is_transposition { (across.len / tile * tile, along.len / tile * tile) } else { (0, 0) };
+            for column in (0..columns).step_by(tile) {
+                for row in (0..rows).step_by(tile) {
+                    let (from, to) = (source.add(row * across.from + column), out.add(column * along.to + row));
+                    simd::transpose_tile::<WIDTH>(from.cast(), across.from * WIDTH, to.cast(), along.to * WIDTH);
+                }
+            }
+            let first_column = if rows == across.len { columns } else { 0 };
+            for column in first_column..along.len {
+                for row in if column < columns { rows } else { 0 }..across.len {
+                    *out.add(row * across.to + column * along.to) =
+                        *source.add(row * across.from + column * along.from);
+                }
+            }
+        }
+    }
+}
