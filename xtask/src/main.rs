@@ -1,1 +1,109 @@
-fn main() {}
+//! The project's own tasks: `cargo xtask TASK`.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+const USAGE: &str = "\
+cargo xtask gen-fixtures [GROUP...]   write tests/fixtures with the pinned PyTorch (needs Python 3.11)
+cargo xtask parity [--torch-save]     compare the five ports with PyTorch's outputs; the flag adds MiniLM from a torch.save
+cargo xtask parity --wgpu             compare MiniLM on a wgpu device
+cargo xtask bench [FILTER]            time this library against its peers";
+
+/// Scripts of `xtask/python`, in the order that they depend on each other.
+const FIXTURE_GROUPS: [&str; 7] = ["formats", "torchscript", "layers", "rules", "casts", "traces", "ports"];
+
+type Result<T = ()> = std::result::Result<T, String>;
+
+fn main() -> ExitCode {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    let outcome = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["gen-fixtures"] => gen_fixtures(&FIXTURE_GROUPS),
+        ["gen-fixtures", groups @ ..] if groups.iter().all(|group| FIXTURE_GROUPS.contains(group)) => {
+            gen_fixtures(groups)
+        }
+        ["parity"] => run(&mut release("parity")),
+        ["parity", "--torch-save"] => parity_from_torch_save(),
+        ["parity", "--wgpu"] => {
+            run(cargo().args(["run", "--bin", "parity", "--features", "pytorch-record-examples/wgpu"]))
+        }
+        ["bench", filter @ ..] => bench(filter),
+        _ => Err(format!("usage:\n{USAGE}\ngroups: {}", FIXTURE_GROUPS.join(", "))),
+    };
+    outcome.map_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn gen_fixtures(groups: &[&str]) -> Result {
+    for group in groups {
+        let python = if *group == "torchscript" {
+            python("python-1.13", "requirements-torchscript.txt")
+        } else {
+            current_python()
+        }?;
+        println!("writing {group}");
+        run(Command::new(python).args(["-B", "-W", "ignore"]).arg(root().join(format!("xtask/python/{group}.py"))))?;
+    }
+    Ok(())
+}
+
+fn parity_from_torch_save() -> Result {
+    let folder = target().join("minilm-torch-save");
+    run(Command::new(current_python()?).arg("-B").arg(root().join("xtask/python/ports.py")).arg(&folder))?;
+    run(release("parity").arg("--source").arg(folder))
+}
+
+fn bench(filter: &[&str]) -> Result {
+    const BINARY: &str = "pytorch-record-bench";
+    run(cargo().args(["build", "--bin", BINARY]))?;
+    run(release(BINARY).arg("run").arg(target().join("bench")).arg(current_python()?).args(filter))
+}
+
+fn current_python() -> Result<PathBuf> {
+    python("python", "requirements.txt")
+}
+
+/// The interpreter of an environment under `target`, which is made and filled if need be.
+fn python(name: &str, requirements: &str) -> Result<PathBuf> {
+    let environment = target().join(name);
+    let interpreter = environment.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" });
+    if !interpreter.exists() {
+        run(Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()))
+            .args(["-m", "venv"])
+            .arg(&environment))?;
+    }
+    run(Command::new(&interpreter)
+        .args(["-m", "pip", "install", "--quiet", "-r"])
+        .arg(root().join("xtask/python").join(requirements)))?;
+    Ok(interpreter)
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+fn target() -> PathBuf {
+    root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// Without `--package`, every build has the workspace's one set of features.
+fn cargo() -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    // Build scripts that watch these would rerun, since they describe this crate.
+    let own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    std::env::vars().filter(|(name, _)| own(name)).for_each(|(name, _)| _ = cargo.env_remove(name));
+    cargo.current_dir(root());
+    cargo
+}
+
+fn release(binary: &str) -> Command {
+    let mut command = cargo();
+    command.args(["run", "--release", "--bin", binary, "--"]);
+    command
+}
+
+fn run(command: &mut Command) -> Result {
+    match command.status() {
+        Ok(status) if status.success() => Ok(()),
+        Ok(status) => Err(format!("{:?} ended with {status}", command.get_program())),
+        Err(error) => Err(format!("cannot run {:?}: {error}", command.get_program())),
+    }
+}

@@ -1,10 +1,13 @@
 //! The way in.
 
+use std::path::{Path, PathBuf};
+
 use crate::args::LoadArgs;
 use crate::debug::key_table;
 use crate::error::Result;
 use crate::page::Output;
 use crate::record::Record;
+use crate::source;
 
 const DEBUG_VARIABLE: &str = "PYTORCH_RECORD_DEBUG";
 
@@ -24,5 +27,13 @@ impl PyTorchFileRecorder {
         record.debug_print(|| key_table::page(&record, level.trim() == "2"));
         key_table::log_rules(&record);
         outcome.map(|()| record)
+    }
+
+    /// The path of a file in a model's folder or Hub repository, without opening or downloading its weights. Use it
+    /// where the rules depend on `config.json`; [`Record::file`] does the same for a source that is open.
+    pub fn file(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
+        let folder = folder.as_ref();
+        let path = source::open_folder(folder).and_then(|files| files.path(name).map_err(|error| error.within(name)));
+        path.map_err(|error| error.within(folder.display()))
     }
 }

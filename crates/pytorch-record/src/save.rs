@@ -10,7 +10,7 @@ use serde::ser::{SerializeMap, Serializer};
 use crate::error::{Result, bail, error};
 use crate::limits;
 use crate::record::Record;
-use crate::source::Values;
+use crate::source::{Values, parent_folder};
 use crate::tensor::stream::{Lane, for_each_window};
 use crate::tensor::{DType, write_all_at};
 
@@ -28,7 +28,7 @@ impl Record {
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             bail!(Io, "cannot write {}: it is not a regular file", path.display());
         }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = parent_folder(path);
         folder.metadata().map_err(failed)?;
         let create = |path: &Path| std::fs::File::create_new(path);
         let mut sibling = tempfile::Builder::new()

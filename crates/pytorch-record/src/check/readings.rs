@@ -110,7 +110,10 @@ pub fn search<'a>(record: &'a Record, target: &Target, as_it_is: Checked<'a>) ->
             left.get_mut(&unordered(shape)).filter(|count| **count > 0).map(|count| *count -= 1).is_some()
         };
         let alike = entries.iter().filter(|entry| take(entry.tensor.shape())).count();
-        let found = checked.plan.matches.iter().flatten().count();
+        // A few keys match under many a prefix by chance.
+        let found = Some(checked.plan.matches.iter().flatten().count())
+            .filter(|found| 2 * found >= target.slots.len())
+            .unwrap_or(0);
         if checked.plan.keys_fit() {
             (true, 0, 0)
         } else {

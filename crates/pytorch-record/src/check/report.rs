@@ -303,8 +303,15 @@ impl Render for Report {
                 .map(|(column, text)| if column == 0 { Cell::bad(text) } else { text.into() })
                 .collect()
         };
-        let headings = ["FAULT", "PARAMETER", "EXPECTED", "KEY IN THE FILE", "FOUND", "RENAMED TO", "NOTE"];
-        page.table(&headings, fold(self.faults.iter().map(Fault::cells)).into_iter().map(row));
+        // Faults with the same columns share a table, so that none has wide gaps.
+        for faults in text::group_by(&self.faults, |fault| (fault.expected.is_some(), fault.found.is_some())) {
+            let headings = ["FAULT", "PARAMETER", "EXPECTED", "KEY IN THE FILE", "FOUND", "RENAMED TO", "NOTE"];
+            let has_headings = faults[0].expected.is_some() || faults[0].found.is_some();
+            page.table(
+                if has_headings { &headings } else { &[] },
+                fold(faults.into_iter().map(Fault::cells)).into_iter().map(row),
+            );
+        }
         if self.fits() {
             self.add_exemptions(&mut page);
         }

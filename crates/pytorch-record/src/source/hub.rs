@@ -9,7 +9,6 @@ use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::Checkpoint;
 use super::folder::{self, Folder, LocalFolder, Subfolder};
 use crate::error::{Error, Result, bail, error, io_error};
 use crate::text;
@@ -30,7 +29,8 @@ struct Bar {
     announced_len: AtomicU64,
 }
 
-pub fn open(address: &str) -> Result<Checkpoint> {
+/// The folder that an address names or lies in, and its file if it names one.
+pub fn connect(address: &str) -> Result<(Arc<dyn Folder>, Option<&str>)> {
     let mut parts = address.trim_end_matches('/').splitn(3, '/');
     let (owner, name, path) =
         (parts.next().unwrap_or_default(), parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
@@ -44,11 +44,13 @@ pub fn open(address: &str) -> Result<Checkpoint> {
     }
     let repo = Arc::new(Repo::connect(owner, name, revision)?);
     let subfolder = format!("{path}/");
-    if path.is_empty() || repo.names.iter().any(|name| name.starts_with(&subfolder)) {
-        folder::open(Arc::new(Subfolder::new(repo, path)))
+    let is_folder = path.is_empty() || repo.names.iter().any(|name| name.starts_with(&subfolder));
+    let (folder, file) = if is_folder {
+        (path, None)
     } else {
-        folder::open_at(repo, path)
-    }
+        path.rsplit_once('/').map_or(("", Some(path)), |(folder, file)| (folder, Some(file)))
+    };
+    Ok((Arc::new(Subfolder::new(repo, folder)), file))
 }
 
 impl Repo {

@@ -77,12 +77,15 @@ impl Location {
             Self::Bytes(bytes) => return open_file(&Blob::memory(bytes.clone()), None),
             Self::Path(path) => path,
         };
-        if let Some(address) = path.to_str().and_then(|path| path.strip_prefix("hf://")) {
-            return open_hub(address);
+        if let Some(address) = hub_address(path) {
+            return match connect(address)? {
+                (folder, None) => folder::open(folder),
+                (folder, Some(file)) => folder::open_at(folder, file),
+            };
         }
-        let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let parent = parent_folder(path);
         if path.is_dir() || path.ends_with(dcp::METADATA) && path.exists() {
-            return folder::open(Arc::new(LocalFolder(if path.is_dir() { path } else { parent }.into())));
+            return folder::open(open_folder(path)?);
         }
         if !path.exists() && path.components().count() == 2 && !parent.exists() && path.is_relative() {
             bail!(Io, "no such file or folder; for a model on the Hugging Face Hub, write hf://{}", path.display());
@@ -100,11 +103,27 @@ impl fmt::Display for Location {
     }
 }
 
+/// The folder that a source is, or that it lies in.
+pub fn open_folder(path: &Path) -> Result<Arc<dyn Folder>> {
+    match hub_address(path) {
+        Some(address) => Ok(connect(address)?.0),
+        None => Ok(Arc::new(LocalFolder(if path.is_file() { parent_folder(path) } else { path }.into()))),
+    }
+}
+
+pub fn parent_folder(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+fn hub_address(path: &Path) -> Option<&str> {
+    path.to_str()?.strip_prefix("hf://")
+}
+
 #[cfg(feature = "hub")]
-use hub::open as open_hub;
+use hub::connect;
 
 #[cfg(not(feature = "hub"))]
-fn open_hub(_: &str) -> Result<Checkpoint> {
+fn connect(_: &str) -> Result<(Arc<dyn Folder>, Option<&str>)> {
     bail!(Usage, "an hf:// source needs the `hub` feature: cargo add pytorch-record --features hub")
 }
 

@@ -30,6 +30,10 @@ pub struct Ordinal {
     pub count: usize,
     /// The number itself, if the family counts from 0 without gaps.
     pub index: Option<u32>,
+    /// How many counters run inside this one.
+    pub inner: usize,
+    /// Whether it ends a word, as in `conv1`, and so is more a name than an index.
+    pub ends_word: bool,
 }
 
 pub struct Group {
@@ -84,10 +88,11 @@ fn read_neighbours(modules: &[Module], families: &mut [Family]) {
             continue;
         }
         for (rank, family) in norms.iter_mut().enumerate() {
-            family.turn = (times.len() == all).then_some(Ordinal { rank, count: all, index: None });
+            family.turn =
+                (times.len() == all).then_some(Ordinal { rank, count: all, index: None, inner: 0, ends_word: false });
             // Of two norms, the one after attention is the feed-forward's.
-            if matches!(times[..], [0..=10, 11..=u8::MAX]) && first(family).name.template.contains(".\0.") {
-                family.words.set_sublayer(if rank == 0 { &["attention", "self attention"] } else { &["ffn"] });
+            if matches!(times[..], [0..=10, 11..=u8::MAX]) && all < 4 && first(family).name.template.contains(".\0.") {
+                family.words.set_sublayer(rank == 0);
             }
         }
     }
@@ -138,6 +143,11 @@ impl Family {
         groups
     }
 
+    /// How many of its numbers vary, from number `place` on.
+    pub fn counters_from(&self, place: usize) -> usize {
+        self.values.iter().skip(place).filter(|values| values.len() > 1).count()
+    }
+
     fn ordinal(&self, name: &Numbered, place: usize) -> Option<Ordinal> {
         let values = &self.values[place];
         // Llama's w1, w2 and w3 are not numbered in the order that they run.
@@ -147,7 +157,13 @@ impl Family {
             .binary_search(&name.numbers[place])
             .ok()
             .filter(|_| text::split_leaf(before).1 != "w" || values.len() < 3)?;
-        Some(Ordinal { rank, count: values.len(), index: is_counted.then_some(name.numbers[place]) })
+        Some(Ordinal {
+            rank,
+            count: values.len(),
+            index: is_counted.then_some(name.numbers[place]),
+            inner: self.counters_from(place + 1),
+            ends_word: !text::split_leaf(before).1.is_empty(),
+        })
     }
 }
 

@@ -256,31 +256,40 @@ fn order_evidence(families: [&Family; 2], groups: [&Group; 2], is_balanced: bool
     let turns = (families[0].turn, families[1].turn);
     if let (Some(a), Some(b)) = (turns.0.or(only(own)), turns.1.or(only(other)))
         && turns != (None, None)
-        && a.count == b.count
+        && (a.count, a.inner) == (b.count, b.inner)
         && (turns.0.and(turns.1).is_none() || own.is_empty() && other.is_empty())
     {
         return SAME_TURN * sign(a.rank == b.rank);
     }
     if !own.is_empty() && own.len() == other.len() {
         let pairs = || own.iter().zip(other);
-        let is_comparable =
-            |(a, b): (&Ordinal, &Ordinal)| a.count == b.count || !is_balanced && a.index.and(b.index).is_some();
+        let is_comparable = |(a, b): (&Ordinal, &Ordinal)| {
+            a.inner == b.inner && (a.count == b.count || !is_balanced && a.index.and(b.index).is_some())
+        };
         return if pairs().all(is_comparable) {
             SAME_PLACE * sign(pairs().all(|(a, b)| a.rank == b.rank))
         } else {
             0.0
         };
     }
-    let is_at = |place: Place, ordinal: Ordinal| {
-        ordinal.rank == if let Place::Nth(rank) = place { rank } else { ordinal.count - 1 }
+    // A word stands best for a number at the same depth among the counters.
+    let weigh = |side: usize, place: Place| {
+        let inner = families[side].counters_from(families[side].words.numbers_before_place);
+        let rank = |ordinal: &Ordinal| if let Place::Nth(rank) = place { rank } else { ordinal.count - 1 };
+        match only(&groups[1 - side].ordinals)
+            .filter(|ordinal| groups[side].ordinals.is_empty() && ordinal.rank == rank(ordinal))
+        {
+            Some(ordinal) if ordinal.inner == inner => SAME_PLACE,
+            Some(ordinal) if ordinal.ends_word => SAME_PLACE / 2.0,
+            _ => 0.0,
+        }
     };
-    let agrees = match (families[0].words.place, families[1].words.place) {
-        (Some(a), Some(b)) => a == b,
-        (Some(place), None) => own.is_empty() && only(other).is_some_and(|ordinal| is_at(place, ordinal)),
-        (None, Some(place)) => other.is_empty() && only(own).is_some_and(|ordinal| is_at(place, ordinal)),
-        (None, None) => false,
-    };
-    if agrees { SAME_PLACE } else { 0.0 }
+    match families.map(|family| family.words.place) {
+        [Some(a), Some(b)] if a == b => SAME_PLACE,
+        [Some(place), None] => weigh(0, place),
+        [None, Some(place)] => weigh(1, place),
+        _ => 0.0,
+    }
 }
 
 struct Contest<'a> {

@@ -126,9 +126,12 @@ pub struct Words {
     meanings: Vec<&'static str>,
     /// The meanings after the last index, which describe the module rather than the block around it.
     local: Vec<&'static str>,
+    has_unknown_local_word: bool,
     pub ordinary: Vec<String>,
     generic: Vec<String>,
     pub place: Option<Place>,
+    /// How many of the name's numbers come before the word that gives its place.
+    pub numbers_before_place: usize,
 }
 
 /// Lower-case words: `LayerNorm_2` gives `layer norm`.
@@ -201,7 +204,11 @@ impl Words {
                 let meanings = VOCABULARY.get(&*token).map_or(&[][..], Vec::as_slice);
                 if number >= first_local {
                     words.local.extend(meanings);
-                    places.extend(place(&token, meanings));
+                    if let Some(place) = place(&token, meanings) {
+                        places.push(place);
+                        words.numbers_before_place =
+                            segments[..number].iter().map(|segment| segment.matches(Numbered::HOLE).count()).sum();
+                    }
                 }
                 words.meanings.extend(meanings.iter().map(|&meaning| match meaning {
                     // Before the first index these name the halves of a U-Net.
@@ -209,13 +216,12 @@ impl Words {
                     "out" | "up" if number < first_in_block => "ascending",
                     _ => meaning,
                 }));
-                if meanings.is_empty() {
-                    if GENERIC_WORDS.split_whitespace().any(|word| word == token) {
-                        &mut words.generic
-                    } else {
-                        &mut words.ordinary
-                    }
-                    .push(token);
+                if GENERIC_WORDS.split_whitespace().any(|word| word == token) {
+                    words.generic.push(token);
+                } else if meanings.is_empty() {
+                    words.has_unknown_local_word |=
+                        number >= if first_local > 0 { first_local } else { named.saturating_sub(1) };
+                    words.ordinary.push(token);
                 }
             }
         }
@@ -245,12 +251,12 @@ impl Words {
         self.meanings.iter_mut().filter(|own| **own == meaning).for_each(|own| *own = other);
     }
 
-    /// Says which sublayer a norm serves, whatever its name suggested.
-    pub fn set_sublayer(&mut self, sublayer: &[&'static str]) {
+    /// Says which of two sublayers a norm serves, whatever its name suggested.
+    pub fn set_sublayer(&mut self, is_attention: bool) {
         self.meanings.retain(|meaning| {
-            !["attention", "self attention", "ffn", "in", "out", "pre", "post", "final"].contains(meaning)
+            !(["attention", "self attention", "ffn"].contains(meaning) || is_attention && *meaning == "out")
         });
-        self.meanings.extend(sublayer);
+        self.meanings.extend(if is_attention { &["attention", "self attention"][..] } else { &["ffn"] });
         self.place = None;
     }
 
@@ -264,6 +270,8 @@ impl Words {
         let sublayer = [("cross", 20), ("ffn", 30), ("attention", 10)].into_iter().find(|(meaning, _)| has(meaning));
         Some(match (sublayer, has("pre") || has("in"), has("post")) {
             (Some((_, time)), before, after) => time - u8::from(before) + u8::from(after),
+            // An unknown word may be the name of a sublayer.
+            _ if self.has_unknown_local_word => return None,
             (None, true, _) => 0,
             (None, _, true) => 12,
             _ if has("final") || has("out") => 40,
