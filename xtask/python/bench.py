@@ -62,7 +62,7 @@ def load(way: str, file: str, dtype: torch.dtype) -> Any:
         # These tensors point into a mapping of the file, so they too need a copy to be owned.
         return [each(load_file(shard), lambda tensor: tensor.to(dtype, copy=True)) for shard in shards]
     if way == "load" or "legacy" in file:
-        return each(torch.load(file), lambda tensor: tensor.to(dtype))
+        return each(torch.load(file, weights_only=False), lambda tensor: tensor.to(dtype))
     mapped = torch.load(file, mmap=True)
     if way == "convert":
         return save_file(mapped, "out.safetensors")

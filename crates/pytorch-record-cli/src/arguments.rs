@@ -81,9 +81,8 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Compare the values of two checkpoints; rules apply to the first
+    /// Compare the values of SOURCE (A) with those of B; rules apply to A
     #[command(after_help = "Example:\n  pytorch-record diff model.pt model.safetensors --rtol 1e-3")]
-    #[command(mut_arg("source", |source| source.value_name("A")))]
     Diff {
         #[command(flatten)]
         source: Source,

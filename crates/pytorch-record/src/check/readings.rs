@@ -67,12 +67,16 @@ impl Record {
         if has_rules && branch != remapper.prefix {
             strips.push(remapper.prefix.clone());
         }
-        strips.into_iter().flat_map(move |strip| {
-            let (table, outcome) = remapper.run(&branch, strip.len());
+        let mut runs: Vec<_> = strips.into_iter().map(|strip| (remapper.run(&branch, strip.len()), strip)).collect();
+        // An anchored rule matches under only one of these, and a reading that skips it could fit with wrong values.
+        let reach = |table: &Table, rule: usize| table.counts.get(rule).and_then(|rounds| rounds.first()).copied();
+        let widest: Vec<_> = (0..remapper.rules.len()).map(|rule| runs.iter().filter_map(|((table, _), _)| reach(table, rule)).max()).collect();
+        runs.retain(|((table, outcome), _)| outcome.is_ok() && widest.iter().enumerate().all(|(rule, widest)| reach(table, rule) == *widest));
+        runs.into_iter().flat_map(move |((table, _), strip)| {
             let top_level_key = (strip != remapper.prefix).then(|| strip.trim_end_matches('.').to_owned());
             let unstripped = (strip.len() < branch.len()).then(|| branch.trim_end_matches('.').to_owned());
             let prefixes = if has_rules { shared_prefixes(table.keys(), 0) } else { vec![String::new()] };
-            prefixes.into_iter().filter(move |_| outcome.is_ok()).filter_map(move |dropped| {
+            prefixes.into_iter().filter_map(move |dropped| {
                 let (top_level_key, unstripped) = (top_level_key.clone(), unstripped.clone());
                 let mut reading = Reading { table: Cow::Owned(table.clone()), top_level_key, unstripped, dropped };
                 let rules = Compiled::all(reading.rule()).ok()?;

@@ -1,0 +1,43 @@
+//! The library, end to end, against values that PyTorch wrote.
+
+mod burn_layers;
+mod burn_models;
+mod candle;
+mod casts;
+mod checker;
+mod damage;
+mod debug_print;
+mod formats;
+mod printer;
+mod properties;
+mod rules;
+mod suggestions;
+mod traces;
+
+use std::io::Write;
+use std::sync::{Arc, Mutex};
+
+use pytorch_record::Output;
+
+/// What `print` sends to an output.
+fn captured(print: impl FnOnce(Output)) -> String {
+    struct Shared(Arc<Mutex<Vec<u8>>>);
+
+    impl Write for Shared {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            self.0.lock().unwrap().write(bytes)
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let bytes = Arc::default();
+    print(Output::writer(Shared(Arc::clone(&bytes))));
+    String::from_utf8(bytes.lock().unwrap().clone()).unwrap()
+}
+
+/// A fixture from memory, so that messages hold no path.
+fn in_memory(path: &str) -> pytorch_record::LoadArgs {
+    pytorch_record::LoadArgs::from_bytes(std::fs::read(pytorch_record_tests::fixture(path)).unwrap())
+}
