@@ -130,9 +130,9 @@ struct PageToucher;
 
 impl ModuleVisitor for PageToucher {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        // A Linear weight is a transposed view; its stored order reads without a copy.
+        // A Linear weight is a transposed view, and only its stored order reshapes without a copy.
         let is_linear = D == 2 && param.dims()[0] < 10_000;
-        let data = if is_linear { param.val().transpose() } else { param.val() }.into_data();
-        black_box(data.as_bytes().iter().step_by(4096).fold(0, |sum, byte| sum ^ byte));
+        let stored = if is_linear { param.val().transpose() } else { param.val() };
+        black_box(stored.reshape([-1, 1024]).narrow(1, 0, 1).sum().into_scalar::<f32>());
     }
 }

@@ -47,9 +47,8 @@ macro_rules! check_simple {
 #[test]
 fn linear_in_both_layouts_fresh_or_initialised() {
     for (name, outputs) in [("linear", WIDTH), ("linear_wide", 6), ("weight_norm_linear", WIDTH)] {
-        for (layout, is_initialised) in [LinearLayout::Row, LinearLayout::Col]
-            .into_iter()
-            .flat_map(|layout| [(layout, false), (layout, true)])
+        for (layout, is_initialised) in
+            [LinearLayout::Row, LinearLayout::Col].into_iter().flat_map(|layout| [(layout, false), (layout, true)])
         {
             let linear = LinearConfig::new(WIDTH, outputs).with_layout(layout).init(&Device::flex());
             if is_initialised {

@@ -114,7 +114,11 @@ fn rules_for_a_bare_state_dict_work_on_a_wrapped_one() {
 fn unwrapping_never_skips_a_rule() {
     for pattern in [r"^module\.weight$", "^weight$"] {
         let record = open(build::shapes([("module.weight", [2, 2])]).with_transpose(pattern));
-        assert_eq!(floats(record.load_into(linear(2, 2, false)).unwrap().weight.val()), [0.0, 1.0, 2.0, 3.0], "{pattern}");
+        assert_eq!(
+            floats(record.load_into(linear(2, 2, false)).unwrap().weight.val()),
+            [0.0, 1.0, 2.0, 3.0],
+            "{pattern}"
+        );
     }
 }
 

@@ -1,5 +1,7 @@
 //! How PyTorch spells the parameters of Burn's layers: one table.
 
+use smallvec::SmallVec;
+
 use crate::check::{Caveat, Spelling};
 
 use Torch::{Attention, Direction, Gate, Leaf, Name, Norm, Role, Transform};
@@ -83,14 +85,15 @@ enum Torch {
 
 /// A field of a container, on the way to a parameter.
 pub struct Step {
-    pub container: Container,
+    container: Container,
     pub field: String,
     /// For a transformer layer.
     pub norm_first: Option<bool>,
+    rows: SmallVec<[Torch; 2]>,
 }
 
 #[derive(PartialEq)]
-pub enum Container {
+enum Container {
     Struct(String),
     Enum,
     List,
@@ -111,22 +114,33 @@ struct Partial {
 }
 
 impl Step {
+    /// Takes what a `ModuleVisitor` is told.
+    pub fn new(field: &str, container: &str) -> Self {
+        let container = match container.strip_prefix("Struct:") {
+            Some(layer) => Container::Struct(layer.into()),
+            None if container.starts_with("Enum:") => Container::Enum,
+            None if matches!(container, "Vec" | "Array") => Container::List,
+            None => Container::Other,
+        };
+        let mut step = Self { container, field: field.into(), norm_first: None, rows: SmallVec::new() };
+        step.rows =
+            TABLE.iter().filter(|row| row.1 == field && row.0.contains(&step.layer())).map(|row| row.2).collect();
+        step
+    }
+
     pub fn layer(&self) -> &str {
         if let Container::Struct(layer) = &self.container { layer } else { "" }
     }
 
     fn rows(&self) -> impl Iterator<Item = Torch> {
-        TABLE
-            .iter()
-            .filter(|(layers, field, _)| *field == self.field && layers.contains(&self.layer()))
-            .map(|row| row.2)
+        self.rows.iter().copied()
     }
 }
 
 /// Every key that can name the parameter at the end of `steps`. The first keeps Burn's structure, but for PyTorch's leaf
-/// names and recurrent layers; the last is PyTorch's throughout.
+/// names and recurrent layers.
 pub fn spellings(steps: &[Step]) -> Vec<Spelling> {
-    let mut partials = vec![Partial::default()];
+    let mut partials = vec![Partial { path: String::with_capacity(64), ..Partial::default() }];
     for (number, step) in steps.iter().enumerate() {
         if partials.len() > MOST_SPELLINGS {
             // Each enum on the way doubles them. Keep the two that treat all alike.
@@ -139,41 +153,29 @@ pub fn spellings(steps: &[Step]) -> Vec<Spelling> {
             partials = partials.into_iter().flat_map(|partial| partial.take(step, holds_recurrent)).collect();
         }
     }
-    let mut spellings: Vec<_> = partials.into_iter().flat_map(Partial::finish).collect();
-    if spellings.len() > 1 {
-        let torch = spell_by(steps, |_| true);
-        let is_recurrent = steps.iter().any(|step| RECURRENT.contains(&step.layer()));
-        let last = spellings.iter().find(|spelling| spelling.key == torch && !is_recurrent).unwrap_or(&spellings[0]);
-        spellings.push(last.clone());
-    }
-    spellings
+    partials.into_iter().flat_map(Partial::finish).collect()
 }
 
 /// The first spelling with PyTorch's names for the fields whose own mislead, if there are any.
 pub fn meaning(steps: &[Step]) -> Option<String> {
-    let misleads = |row| matches!(row, Role(_) | Norm { .. });
-    steps
-        .iter()
-        .flat_map(Step::rows)
-        .any(misleads)
-        .then(|| spell_by(steps, |row| misleads(row) || matches!(row, Leaf(_))))
-}
-
-/// The key that results from taking the last row of each step that `is_wanted`.
-fn spell_by(steps: &[Step], is_wanted: impl Fn(Torch) -> bool) -> String {
-    let take = |partial: Partial, step: &Step| match step.rows().filter(|&row| is_wanted(row)).last() {
-        Some(Norm { .. }) if step.norm_first.is_none() && !is_wanted(Name("")) => partial.named(&step.field),
+    let misleads = |row: &Torch| matches!(row, Role(_) | Norm { .. });
+    let take = |partial: Partial, step: &Step| match step.rows().find(|row| misleads(row) || matches!(row, Leaf(_))) {
         Some(row) => partial.following(row, step),
         None if step.container == Container::Enum => partial,
         None => partial.named(&step.field),
     };
-    steps.iter().fold(Partial::default(), take).finish().next().map(|spelling| spelling.key).unwrap_or_default()
+    steps
+        .iter()
+        .flat_map(Step::rows)
+        .any(|row| misleads(&row))
+        .then(|| steps.iter().fold(Partial::default(), take).path)
 }
 
 impl Partial {
     /// The ways to go on, the preferred one first.
     fn take(self, step: &Step, holds_recurrent: bool) -> Vec<Self> {
         let mut own = self.clone().named(&step.field);
+        own.spelling.has_own_names = true;
         if step.rows().any(|row| matches!(row, Norm { .. })) && step.norm_first == Some(true) {
             own.spelling.caveat = Caveat::MisleadingNumber;
         }
@@ -222,14 +224,21 @@ impl Partial {
 
     /// A recurrent layer that stands alone is layer 0, or a cell, which has no number.
     fn finish(self) -> impl Iterator<Item = Spelling> {
-        let keys = match (self.is_recurrent, &self.layer) {
-            (false, None) => vec![self.path],
-            (_, Some(layer)) => vec![format!("{}{}_l{layer}{}", self.path, self.transform, self.direction)],
+        let keys: SmallVec<[String; 2]> = match (self.is_recurrent, &self.layer) {
+            (false, None) => smallvec::smallvec![self.path],
+            (_, Some(layer)) => {
+                smallvec::smallvec![format!("{}{}_l{layer}{}", self.path, self.transform, self.direction)]
+            }
             (true, None) => {
                 ["_l0", ""].map(|layer| [&self.path, self.transform, layer, self.direction].concat()).into()
             }
         };
-        keys.into_iter().map(move |key| Spelling { key, ..self.spelling.clone() })
+        let spell = move |(number, key)| Spelling {
+            key,
+            has_own_names: self.spelling.has_own_names || number > 0,
+            ..self.spelling
+        };
+        keys.into_iter().enumerate().map(spell)
     }
 }
 

@@ -1,5 +1,7 @@
 //! Loading without a copy, by mapping the file into memory.
 
+use std::collections::hash_map::Entry;
+use std::fs::File;
 use std::sync::Arc;
 
 use burn::module::Module;
@@ -9,14 +11,20 @@ use memmap2::Mmap;
 
 use crate::error::{Result, io_error};
 use crate::record::Record;
-use crate::tensor::{Input, Request};
+use crate::tensor::{DType, Input, Tensor};
+
+/// The mappings of a load's files. Only the `unsafe` entry point makes one.
+pub struct Mappings(HashMap<usize, bytes::Bytes>);
 
 impl Record {
     /// Like [`load_into`](Self::load_into), but parameters on a CPU device point into a mapping of the file, and the
     /// system reads each page when it is first used.
     ///
-    /// That holds for tensors that the file stores in the parameter's dtype and order; the others are read as usual. The
-    /// CRCs of mapped tensors are not checked.
+    /// That holds for floats that the file stores in the parameter's dtype; the others are read as usual. The CRCs of
+    /// mapped tensors are not checked.
+    ///
+    /// A mapped `Linear` weight is a transposed view. Flex copies such a view in every forward pass in bf16, and in f32 over
+    /// a `[1, length, width]` input, so give those layers two-dimensional f32 inputs.
     ///
     /// # Safety
     ///
@@ -24,26 +32,35 @@ impl Record {
     /// weights change under the model, which is undefined behaviour, or the process dies of `SIGBUS`. `torch.save` to the
     /// same path does exactly that; replacing the file by a rename is safe.
     pub unsafe fn load_into_mapped<M: Module>(&self, module: M) -> Result<M> {
-        let mut mappings = HashMap::<usize, bytes::Bytes>::default();
-        self.load(module, &mut |Request { tensor, dtype, .. }| {
-            let is_as_stored =
-                tensor.dtype == *dtype && dtype.is_float() && tensor.layout.is_contiguous() && tensor.count() > 0;
-            let Some(storage) = tensor.storage().filter(|_| is_as_stored) else { return Ok(None) };
-            let blob = storage.blob()?;
-            let start = blob.start as usize + tensor.layout.offset * dtype.size();
-            let (Input::File { handle: Some(file), .. }, 0) = (&*blob.input, start % dtype.size()) else {
-                return Ok(None);
-            };
-            let mapping = match mappings.entry(Arc::as_ptr(&blob.input).addr()) {
-                std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-                std::collections::hash_map::Entry::Vacant(place) => {
-                    // SAFETY: the caller promises that the file does not change while the mapping lives.
-                    let mapping = unsafe { Mmap::map(file) }.map_err(io_error)?;
-                    blob.input.check_unchanged()?;
-                    place.insert(bytes::Bytes::from_owner(mapping))
-                }
-            };
-            Ok(Some(Bytes::from_shared(mapping.slice(start..start + tensor.byte_len()), AllocationProperty::Other)))
-        })
+        self.load(module, Some(Mappings(HashMap::default())))
+    }
+}
+
+/// The file and offset of a tensor whose bytes can be used where they lie.
+fn locate(tensor: &Tensor, dtype: DType) -> Option<(&Arc<Input>, &File, usize)> {
+    let is_as_stored = tensor.dtype == dtype && dtype.is_float() && tensor.layout.is_contiguous() && tensor.count() > 0;
+    let blob = tensor.storage().filter(|_| is_as_stored)?.blob().ok()?;
+    let start = blob.start as usize + tensor.layout.offset * dtype.size();
+    let Input::File { handle: Some(file), .. } = &*blob.input else { return None };
+    start.is_multiple_of(dtype.size()).then_some((&blob.input, file, start))
+}
+
+impl Mappings {
+    pub fn can_map(&self, tensor: &Tensor, dtype: DType) -> bool {
+        locate(tensor, dtype).is_some()
+    }
+
+    pub fn bytes(&mut self, tensor: &Tensor, dtype: DType) -> Result<Option<Bytes>> {
+        let Some((input, file, start)) = locate(tensor, dtype) else { return Ok(None) };
+        let mapping = match self.0.entry(Arc::as_ptr(input).addr()) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                // SAFETY: the caller of `load_into_mapped` promises that the file does not change while this lives.
+                let mapping = unsafe { Mmap::map(file) }.map_err(io_error)?;
+                input.check_unchanged()?;
+                place.insert(bytes::Bytes::from_owner(mapping))
+            }
+        };
+        Ok(Some(Bytes::from_shared(mapping.slice(start..start + tensor.byte_len()), AllocationProperty::Other)))
     }
 }

@@ -11,17 +11,15 @@ use std::any::Any;
 use burn::module::{Module, ModuleMapper, Param, Parameter};
 use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, Bytes, Int, Tensor};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashMapExt};
+use mapped::Mappings;
 use survey::{Survey, survey};
 
-use crate::check::{Plan, Report};
+use crate::check::{Fill, Plan, Report};
 use crate::error::{Result, error};
 use crate::page::Render;
 use crate::record::Record;
-use crate::tensor::{DType, Dims, Kind, Reader, Request, batch};
-
-/// Gives a request's bytes without reading them, if it can.
-type Shortcut<'a> = &'a mut dyn FnMut(&Request<'_>) -> Result<Option<Bytes>>;
+use crate::tensor::{Dims, Kind, Reader, Request, batch, with_room};
 
 /// A tensor on its device, as a vector, since ranks are known only while mapping.
 type Flat = Box<dyn Any>;
@@ -50,7 +48,7 @@ impl Record {
     /// [`with_float_dtype`](crate::LoadArgs::with_float_dtype) was set. The error for a misfit is the [`Report`] that
     /// [`check`](Self::check) gives.
     pub fn load_into<M: Module>(&self, module: M) -> Result<M> {
-        self.load(module, &mut |_| Ok(None))
+        self.load(module, None)
     }
 
     /// Checks the record against a Burn module without reading any values.
@@ -59,7 +57,7 @@ impl Record {
         Report::new(self, &target, &self.check_target(&target))
     }
 
-    fn load<M: Module>(&self, module: M, shortcut: Shortcut<'_>) -> Result<M> {
+    fn load<M: Module>(&self, module: M, mappings: Option<Mappings>) -> Result<M> {
         let survey = survey(self, &module);
         let checked = self.check_target(&survey.target);
         if !checked.plan.faults.is_empty() || !checked.rivals.is_empty() {
@@ -85,11 +83,9 @@ impl Record {
             });
             Report::without_suggestions(self, &survey.target, &checked).load_page(placed)
         });
-        let key = |fill: &crate::check::Fill| {
-            fill.entry.map_or("", |entry| &*self.origin(&checked.reading.table.entries[entry]).key)
-        };
-        let (requests, devices, assignments) = requests(&survey, &checked.plan, key);
-        let flats = self.upload(&survey, &requests, &devices, shortcut).map_err(|error| self.error(error))?;
+        let key = |fill: &Fill| fill.entry.map_or("", |entry| &*self.origin(&checked.reading.table.entries[entry]).key);
+        let (requests, devices, assignments) = requests(&survey, &checked.plan, mappings.as_ref(), key);
+        let flats = self.upload(&survey, &requests, &devices, mappings).map_err(|error| self.error(error))?;
         let mut uses = vec![0; flats.len()];
         assignments.iter().flatten().for_each(|assignment| uses[assignment.request] += 1);
         // Everything is read and checked by now, so mapping cannot fail halfway through shared running statistics.
@@ -106,7 +102,7 @@ impl Record {
         survey: &Survey,
         requests: &[Request<'_>],
         devices: &[usize],
-        shortcut: Shortcut<'_>,
+        mut mappings: Option<Mappings>,
     ) -> Result<Vec<Flat>> {
         self.admit(requests.iter().map(|request| (request.key, &request.tensor)))?;
         let device = |number: usize| &survey.devices[devices[number]].device;
@@ -133,7 +129,12 @@ impl Record {
         let mut flats = requests
             .iter()
             .enumerate()
-            .map(|(number, request)| Ok(shortcut(request)?.map(|bytes| flat(number, bytes))))
+            .map(|(number, request)| {
+                Ok(mappings
+                    .as_mut()
+                    .map_or(Ok(None), |mappings| mappings.bytes(&request.tensor, request.dtype))?
+                    .map(|bytes| flat(number, bytes)))
+            })
             .collect::<Result<Vec<_>>>()?;
         let unread: Vec<_> = (0..requests.len()).filter(|&number| flats[number].is_none()).collect();
         Reader::run(|reader| {
@@ -155,24 +156,25 @@ impl Record {
 /// The distinct tensors to read, the device of each, and how each slot uses them.
 fn requests<'a>(
     survey: &Survey,
-    plan: &Plan,
-    key: impl Fn(&crate::check::Fill) -> &'a str,
+    plan: &'a Plan,
+    mappings: Option<&Mappings>,
+    key: impl Fn(&Fill) -> &'a str,
 ) -> (Vec<Request<'a>>, Vec<usize>, Vec<Option<Assignment>>) {
-    let (mut requests, mut devices, mut known) = (Vec::new(), Vec::new(), HashMap::default());
-    let assign = |(fill, place): (&Option<crate::check::Fill>, &survey::Place)| {
+    let (mut requests, mut devices, mut known) =
+        (with_room(plan.fills.len()), Vec::new(), HashMap::with_capacity(plan.fills.len()));
+    let assign = |(fill, place): (&'a Option<Fill>, &survey::Place)| {
         let fill = fill.as_ref()?;
-        let wanted = if place.is_transposed { fill.tensor.transpose() } else { fill.tensor.clone() };
-        // Multiplying by a transposed view costs nothing in f32 or f64, but some backends copy a narrower one each time.
+        // Flex copies a transposed view in each forward pass over a batch of one, so only a mapping is worth that.
         let is_swapped =
-            place.is_transposed && !wanted.layout.is_contiguous() && matches!(fill.dtype, DType::F32 | DType::F64);
-        let tensor = if is_swapped { fill.tensor.clone() } else { wanted };
-        let (address, stored, layout) = tensor.identity();
-        let shape = layout.shape.clone();
-        let request = *known.entry((address, stored, layout.clone(), fill.dtype, place.device)).or_insert_with(|| {
-            requests.push(Request { key: key(fill), tensor, dtype: fill.dtype });
-            devices.push(place.device);
-            requests.len() - 1
-        });
+            place.is_transposed && mappings.is_some_and(|mappings| mappings.can_map(&fill.tensor, fill.dtype));
+        let tensor = if place.is_transposed && !is_swapped { fill.tensor.transpose() } else { fill.tensor.clone() };
+        let (shape, is_turned) = (tensor.layout.shape.clone(), place.is_transposed && !is_swapped);
+        let request =
+            *known.entry((fill.tensor.identity(), is_turned, fill.dtype, place.device)).or_insert_with(|| {
+                requests.push(Request { key: key(fill), tensor, dtype: fill.dtype });
+                devices.push(place.device);
+                requests.len() - 1
+            });
         Some(Assignment { request, shape, is_swapped })
     };
     let assignments = plan.fills.iter().zip(&survey.places).map(assign).collect();

@@ -4,12 +4,12 @@ use burn::module::{Module, ModuleVisitor, Param, ParamId, Parameter};
 use burn::tensor::{Bool, Device, Int, Tensor};
 use foldhash::HashMap;
 
-use super::conventions::{self, Container, Step};
+use super::conventions::{self, Step};
 use super::tensors::Defaults;
 use crate::check::{Slot, Target};
 use crate::record::Record;
 use crate::remap::Action;
-use crate::tensor::{DType, Dims};
+use crate::tensor::{DType, Dims, with_room};
 
 pub struct Survey {
     pub target: Target,
@@ -38,7 +38,12 @@ struct Surveyor<'a> {
 
 pub fn survey<M: Module>(record: &Record, module: &M) -> Survey {
     let hidden = std::cell::LazyCell::new(|| Hidden::read(&format!("{module:?}")));
-    let target = Target { name: "the model".into(), is_model: true, ..Target::default() };
+    let target = Target {
+        name: "the model".into(),
+        slots: with_room(record.table.entries.len()),
+        is_model: true,
+        ..Target::default()
+    };
     let mut surveyor = Surveyor {
         record,
         norm_orders: &|id| *hidden.norm_first.get(&id.to_string())?,
@@ -142,13 +147,7 @@ impl Surveyor<'_> {
 
 impl ModuleVisitor for Surveyor<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
-        let container = match container.split_once(':') {
-            Some(("Struct", layer)) => Container::Struct(layer.into()),
-            Some(("Enum", _)) => Container::Enum,
-            _ if matches!(container, "Vec" | "Array") => Container::List,
-            _ => Container::Other,
-        };
-        let step = Step { container, field: name.into(), norm_first: None };
+        let step = Step::new(name, container);
         if step.layer() == conventions::ROTARY && self.survey.target.rotary.is_none() {
             self.survey.target.rotary = Some(format!("the RotaryEncoding `{}`", conventions::path(&self.steps)));
         }

@@ -9,11 +9,12 @@ use std::sync::{Arc, Mutex};
 use backend::{Backend, Session};
 use candle_core::{DType as CandleDType, Device, Tensor};
 use candle_nn::VarBuilder;
+use foldhash::HashMapExt;
 
 use crate::error::{Result, bail};
 use crate::page::{Cell, Page};
 use crate::record::Record;
-use crate::tensor::{DType, Reader, Request, batch, lock};
+use crate::tensor::{DType, Reader, Request, batch, lock, with_room};
 
 impl Record {
     /// Reads every tensor. Floats become `dtype`; signed integers become `I64`, since Candle indexes with nothing
@@ -39,7 +40,7 @@ impl Record {
         });
         let read = || {
             // Aliases are read once, and share one Candle tensor.
-            let (mut requests, mut known) = (Vec::with_capacity(entries.len()), foldhash::HashMap::default());
+            let (mut requests, mut known) = (with_room(entries.len()), foldhash::HashMap::with_capacity(entries.len()));
             let mut numbers = Vec::with_capacity(entries.len());
             for entry in entries {
                 let dtype = tensors::dtype_for(entry, Some(float));

@@ -1,11 +1,11 @@
 //! Finds each slot's tensor in a table, and lists every fault.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashMapExt};
 
 use super::{Choice, Fault, FaultKind, Slot, Target, hazards, unused};
 use crate::record::{Record, TensorInfo};
 use crate::remap::{Action, Entry, Table};
-use crate::tensor::{DType, Dims, Kind, Tensor, derived};
+use crate::tensor::{DType, Dims, Kind, Tensor, derived, with_room};
 use crate::text;
 
 /// The keys of weight norm's gain and direction, around a parameter's name.
@@ -61,6 +61,7 @@ pub fn fit(record: &Record, table: &Table, target: &Target, scope: Scope) -> Pla
         matches: target.slots.iter().map(|slot| find(table, slot, target.is_model)).collect(),
         ..Plan::default()
     };
+    plan.fills = with_room(target.slots.len());
     for (slot, found) in target.slots.iter().zip(&plan.matches) {
         let fill = found.map(|found| fill(record, table, slot, found)).transpose();
         plan.fills.push(fill.unwrap_or_else(|fault| {
@@ -157,7 +158,7 @@ fn suits(found: DType, wanted: DType) -> bool {
 
 /// Slots with one id take one tensor. Where the file has several for them, reading checks that they are equal.
 fn share_by_id(record: &Record, table: &Table, target: &Target, plan: &mut Plan) {
-    let mut counts = HashMap::<u64, usize>::default();
+    let mut counts = HashMap::<u64, usize>::with_capacity(target.slots.len());
     target.slots.iter().filter_map(|slot| slot.id).for_each(|id| *counts.entry(id).or_default() += 1);
     let shared = (0..target.slots.len()).filter(|&slot| target.slots[slot].id.is_some_and(|id| counts[&id] > 1));
     for group in text::group_by(shared, |&slot| target.slots[slot].id) {
@@ -191,6 +192,9 @@ fn share_by_id(record: &Record, table: &Table, target: &Target, plan: &mut Plan)
 
 /// A batch norm with statistics but neither scale nor shift was saved with `affine=False`.
 fn fill_defaults(target: &Target, plan: &mut Plan) {
+    if plan.matches.iter().all(Option::is_some) {
+        return;
+    }
     let numbered: Vec<_> = target.slots.iter().enumerate().collect();
     for module in numbered.chunk_by(|a, b| text::split_leaf(&a.1.path).0 == text::split_leaf(&b.1.path).0) {
         let is_as_saved = module.iter().all(|(number, slot)| slot.default.is_some() == plan.matches[*number].is_none());

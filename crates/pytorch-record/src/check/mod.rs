@@ -37,7 +37,7 @@ pub struct Target {
 #[derive(Clone)]
 pub struct Slot {
     pub path: String,
-    /// The keys that can fill it. Suggestions aim for the first or the last.
+    /// The keys that can fill it. Suggestions aim for the first, or for the last that is PyTorch's throughout.
     pub spellings: Vec<Spelling>,
     /// In PyTorch's layout.
     pub shape: Dims,
@@ -59,6 +59,8 @@ pub struct Spelling {
     /// Which of how many equal parts along dimension 0.
     pub part: Option<(usize, usize)>,
     pub caveat: Caveat,
+    /// Whether it has the model's name for something that PyTorch names otherwise.
+    pub has_own_names: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]

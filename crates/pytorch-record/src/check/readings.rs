@@ -70,8 +70,12 @@ impl Record {
         let mut runs: Vec<_> = strips.into_iter().map(|strip| (remapper.run(&branch, strip.len()), strip)).collect();
         // An anchored rule matches under only one of these, and a reading that skips it could fit with wrong values.
         let reach = |table: &Table, rule: usize| table.counts.get(rule).and_then(|rounds| rounds.first()).copied();
-        let widest: Vec<_> = (0..remapper.rules.len()).map(|rule| runs.iter().filter_map(|((table, _), _)| reach(table, rule)).max()).collect();
-        runs.retain(|((table, outcome), _)| outcome.is_ok() && widest.iter().enumerate().all(|(rule, widest)| reach(table, rule) == *widest));
+        let widest: Vec<_> = (0..remapper.rules.len())
+            .map(|rule| runs.iter().filter_map(|((table, _), _)| reach(table, rule)).max())
+            .collect();
+        runs.retain(|((table, outcome), _)| {
+            outcome.is_ok() && widest.iter().enumerate().all(|(rule, widest)| reach(table, rule) == *widest)
+        });
         runs.into_iter().flat_map(move |((table, _), strip)| {
             let top_level_key = (strip != remapper.prefix).then(|| strip.trim_end_matches('.').to_owned());
             let unstripped = (strip.len() < branch.len()).then(|| branch.trim_end_matches('.').to_owned());

@@ -6,11 +6,13 @@ use super::stream::Stream;
 use super::{Call, Filling, Id, Object, Pickle, Span, Value, literal};
 use crate::error::{Error, Result, bail, error};
 use crate::limits;
+use crate::tensor::with_room;
 
 /// Picklers number their memo densely, so an index far beyond the entries written is damage.
 const MEMO_SLACK: usize = 1024;
 /// Bounds the copy that each global makes of memoized strings.
 const LONGEST_NAME: usize = 1024;
+const MOST_RESERVED: usize = 1 << 20;
 
 struct Machine<'a> {
     stream: Stream<'a>,
@@ -23,14 +25,16 @@ struct Machine<'a> {
 }
 
 pub fn run(stream: Stream<'_>) -> Result<Pickle> {
+    // A state dict has about one of each for every eight bytes.
+    let expected = (stream.bytes.len() / 8).min(MOST_RESERVED);
     let mut machine = Machine {
         stream,
         stack: Vec::new(),
         marks: Vec::new(),
-        memo: Vec::new(),
+        memo: with_room(expected),
         memo_writes: 0,
-        objects: Vec::new(),
-        tuple_items: Vec::new(),
+        objects: with_room(expected),
+        tuple_items: with_room(expected),
     };
     loop {
         let offset = machine.stream.position;
@@ -166,6 +170,7 @@ impl Machine<'_> {
         self.add(object)
     }
 
+    #[inline(always)]
     fn add(&mut self, object: Object) -> Result<Value> {
         let id = Id::try_from(self.objects.len()).map_err(|_| error!(Limit, "over the limit of 2^32 objects"))?;
         self.objects.try_reserve(1).map_err(|_| error!(Limit, "out of memory after {id} objects"))?;
@@ -200,16 +205,20 @@ impl Machine<'_> {
         Some(&mut self.objects[id as usize])
     }
 
+    #[inline(always)]
     fn memoize(&mut self, index: u64) -> Result<()> {
         let value = self.stack[self.last(1)?];
         self.memo_writes += 1;
         if index > (self.memo_writes + MEMO_SLACK) as u64 {
             return Err(corrupt("a memo index is out of sequence"));
         }
-        if index as usize >= self.memo.len() {
-            self.memo.resize(index as usize + 1, None);
+        if index as usize > self.memo.len() {
+            self.memo.resize(index as usize, None);
         }
-        self.memo[index as usize] = Some(value);
+        match self.memo.get_mut(index as usize) {
+            Some(known) => *known = Some(value),
+            None => self.memo.push(Some(value)),
+        }
         Ok(())
     }
 
@@ -219,7 +228,8 @@ impl Machine<'_> {
 
     fn tuple(&mut self, start: usize) -> Object {
         let span = Span { start: self.tuple_items.len(), len: self.stack.len() - start };
-        self.tuple_items.extend(self.stack.drain(start..));
+        self.tuple_items.extend_from_slice(&self.stack[start..]);
+        self.stack.truncate(start);
         Object::Tuple(span)
     }
 

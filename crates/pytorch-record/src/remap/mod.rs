@@ -19,7 +19,7 @@ use smallvec::SmallVec;
 
 use crate::error::{Error, Result, error};
 use crate::source::Stored;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, with_room};
 use crate::text;
 
 /// A source's tensors and what is to be done to them.
@@ -103,7 +103,8 @@ impl Remapper {
             let Stored { key, tensor, .. } = &self.stored[origin];
             Entry::new(if strip == 0 { key.clone() } else { key[strip..].into() }, tensor.clone(), origin)
         };
-        let mut table = Table { entries: origins.into_iter().map(entry).collect(), ..Table::default() };
+        let mut table = Table { entries: with_room(origins.len()), ..Table::default() };
+        table.entries.extend(origins.into_iter().map(entry));
         let mut steps = || {
             self.fp8.apply(&mut table);
             self.adapter.iter().try_for_each(|adapter| adapter.merge(&self.stored, &mut table))?;

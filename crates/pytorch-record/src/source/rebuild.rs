@@ -149,6 +149,10 @@ impl<'a> Rebuilder<'a> {
         }
     }
 
+    pub fn reserve(&mut self, tensors: usize) {
+        self.storages.reserve(tensors.min(self.pickle.objects().len()));
+    }
+
     pub fn is_tensor(&self, value: Value) -> bool {
         match self.pickle.call(value) {
             Some((name, _)) if rebuild_function(name).is_some() => wrapped_attributes(self.pickle, value).is_none(),

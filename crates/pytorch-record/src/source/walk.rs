@@ -10,6 +10,7 @@ use super::{Checkpoint, Stored, Values, check_tensor_count};
 use crate::error::{Result, bail};
 use crate::limits;
 use crate::pickle::{Id, Object, Pickle, Value};
+use crate::tensor::with_room;
 
 /// The containers of a pickle, without what leads to no tensor. Node 0 holds the root.
 struct Graph<'a> {
@@ -62,8 +63,9 @@ pub fn flatten(mut rebuilder: Rebuilder<'_>, classes: Option<&Classes>, format: 
     })?;
     let values = Values::Pickle(pickle.bytes.clone());
     let mut checkpoint =
-        Checkpoint { format: format.into(), tensors: Vec::with_capacity(count), values, ..Checkpoint::default() };
+        Checkpoint { format: format.into(), tensors: with_room(count), values, ..Checkpoint::default() };
     graph.steps_left = usize::MAX;
+    rebuilder.reserve(count);
     graph.walk(|key, tensor| {
         match tensor {
             Some(id) => {

@@ -1,7 +1,7 @@
 //! A zip's directory. Stored entries are read in place; deflated ones are inflated to a temporary file on first use.
 
 use std::io::{BufReader, Read};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use flate2::read::DeflateDecoder;
@@ -23,6 +23,8 @@ pub struct Archive {
     data: Arc<Data>,
     /// Torch can be told to write a CRC of 0 for every entry.
     has_crcs: bool,
+    /// Entries are mostly asked for in their order, which saves hashing their names.
+    next: AtomicUsize,
 }
 
 /// What outlives the directory.
@@ -49,7 +51,8 @@ impl Archive {
             return Err(truncated("the zip has no central directory at its end"));
         }
         let config = Config { archive_offset: ArchiveOffset::Known(0) };
-        let directory = ZipArchive::with_config(config, BufReader::new(blob.cursor(0))).map_err(corrupt)?;
+        let directory =
+            ZipArchive::with_config(config, BufReader::with_capacity(32 << 10, blob.cursor(0))).map_err(corrupt)?;
         if directory.has_duplicate_names() {
             bail!(Damaged, "corrupt zip: two entries have one name");
         }
@@ -61,7 +64,7 @@ impl Archive {
         }
         let has_crcs = entries().any(|entry| entry.crc32() != 0);
         let data = Data { blob: blob.clone(), spool: OnceLock::new(), spooled: 0.into() };
-        Ok(Self { directory, data: Arc::new(data), has_crcs })
+        Ok(Self { directory, data: Arc::new(data), has_crcs, next: 0.into() })
     }
 
     /// Files, without the litter that macOS adds.
@@ -86,8 +89,14 @@ impl Archive {
 
     pub fn entry(&self, name: &str) -> Result<Entry> {
         let missing = || error!(Damaged, "the zip's entry {name} is missing; download or save the file again");
-        let entry =
-            self.directory.by_index_data(self.directory.index_for_name(name).ok_or_else(missing)?).map_err(corrupt)?;
+        let is_named =
+            |&index: &usize| self.directory.by_index_data(index).is_ok_and(|entry| entry.name_raw() == name.as_bytes());
+        let index = Some(self.next.load(Relaxed))
+            .filter(is_named)
+            .or_else(|| self.directory.index_for_name(name))
+            .ok_or_else(missing)?;
+        self.next.store(index + 1, Relaxed);
+        let entry = self.directory.by_index_data(index).map_err(corrupt)?;
         let is_deflated = entry.compression() == CompressionMethod::DEFLATE;
         if entry.encrypted() || !(is_deflated || entry.compression() == CompressionMethod::STORE) {
             bail!(

@@ -28,11 +28,11 @@ pub fn check(from: DType, to: DType) -> Result<()> {
 pub fn cast(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<()> {
     use DType::{BF16, F16, F32};
     let is_in_range = match (from, to) {
-        (BF16, F32) => map(source, out, |bits: u16| (u32::from(bits) << 16, true)),
-        (F32, BF16) => map(source, out, |bits: u32| {
-            let rounded = round_to_bf16(bits);
-            (rounded, (rounded & 0x7fff != 0x7f80) | (bits & 0x7fff_ffff == 0x7f80_0000))
-        }),
+        (BF16, F32) => map(source, out, |bits: u16| ((bits as u32) << 16, true)),
+        (F32, BF16) => {
+            let is_ordinary = |bits: u32| bits & 0x7fff_ffff < 0x7f7f_8000;
+            map(source, out, |bits: u32| (round_finite_to_bf16(bits), is_ordinary(bits)))
+        }
         (F16, F32) => {
             simd::f16_to_f32(cast_slice(source), cast_slice_mut(out));
             true
@@ -40,7 +40,7 @@ pub fn cast(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<()>
         (F32, F16) => {
             simd::f32_to_f16(cast_slice(source), cast_slice_mut(out));
             let halves: &[u16] = cast_slice(out);
-            vectorized(|| halves.iter().fold(true, |finite, bits| finite & (bits & 0x7fff != 0x7c00)))
+            vectorized(|| halves.iter().fold(0, |largest, bits| largest.max(bits & 0x7fff)) < 0x7c00)
         }
         (_, F32) if from.is_float8() => {
             let table = float8_table(from);
@@ -167,21 +167,26 @@ fn map<S: Pod, T: Pod>(source: &[u8], out: &mut [u8], convert: impl Fn(S) -> (T,
     let (source, out): (&[S], &mut [T]) = (cast_slice(source), cast_slice_mut(out));
     vectorized(move || {
         // Indexing, unlike iterators, costs no calls in an unoptimised build.
-        let (len, mut i, mut all_in_range) = (out.len(), 0, true);
+        let (len, mut i, mut misfits) = (out.len(), 0, 0u32);
         let source = &source[..len];
         while i < len {
             let (value, is_in_range) = convert(source[i]);
             out[i] = value;
-            all_in_range &= is_in_range;
+            misfits |= !is_in_range as u32;
             i += 1;
         }
-        all_in_range
+        misfits == 0
     })
 }
 
 #[inline(always)]
 fn round_to_bf16(bits: u32) -> u16 {
-    if bits & 0x7fff_ffff > 0x7f80_0000 { 0x7fc0 } else { ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16 }
+    if bits & 0x7fff_ffff > 0x7f80_0000 { 0x7fc0 } else { round_finite_to_bf16(bits) }
+}
+
+#[inline(always)]
+fn round_finite_to_bf16(bits: u32) -> u16 {
+    (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16
 }
 
 /// Keeps a sticky last bit, so that rounding the result again equals rounding `x` once.

@@ -1,5 +1,6 @@
 //! Files and memory, read by position from any thread.
 
+use std::cell::RefCell;
 use std::fs::{File, Metadata};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -7,6 +8,20 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::error::{Result, bail, io_error, truncated};
+
+/// For less, the system call costs more than the copy.
+pub const SMALL_READ: usize = 4 << 10;
+const WINDOW_BYTES: u64 = 32 << 10;
+
+thread_local!(static WINDOW: RefCell<Option<Window>> = const { RefCell::new(None) });
+
+/// The bytes at and after the last small read.
+#[derive(Default)]
+struct Window {
+    input: usize,
+    start: u64,
+    bytes: Vec<u8>,
+}
 
 pub enum Input {
     /// Without a handle, the file is opened for each read.
@@ -60,6 +75,12 @@ impl Input {
 
     fn read_at(&self, position: u64, out: &mut [u8]) -> io::Result<()> {
         match self {
+            Self::File { handle: Some(file), stamp, .. } if out.len() < SMALL_READ => {
+                WINDOW.with_borrow_mut(|window| match window {
+                    Some(window) => window.read(std::ptr::from_ref(self).addr(), file, stamp.len, position, out),
+                    None => read_exact_at(file, position, out),
+                })
+            }
             Self::File { handle: Some(file), .. } | Self::Spool(file) => read_exact_at(file, position, out),
             Self::File { path, .. } => read_exact_at(&File::open(path)?, position, out),
             Self::Memory(bytes) => {
@@ -67,6 +88,28 @@ impl Input {
                 rest.unwrap_or_default().read_exact(out)
             }
         }
+    }
+}
+
+/// If `is_wanted`, serves this thread's small reads during `work` from larger ones. The inputs must outlive the call.
+pub fn reading_ahead<T>(is_wanted: bool, work: impl FnOnce() -> T) -> T {
+    let outer = WINDOW.replace(is_wanted.then(Window::default));
+    let outcome = work();
+    WINDOW.set(outer);
+    outcome
+}
+
+impl Window {
+    fn read(&mut self, input: usize, file: &File, file_len: u64, position: u64, out: &mut [u8]) -> io::Result<()> {
+        let end = position + out.len() as u64;
+        if input != self.input || position < self.start || end > self.start + self.bytes.len() as u64 {
+            self.input = 0;
+            self.bytes.resize((file_len - position).min(WINDOW_BYTES) as usize, 0);
+            read_exact_at(file, position, &mut self.bytes)?;
+            (self.input, self.start) = (input, position);
+        }
+        out.copy_from_slice(&self.bytes[(position - self.start) as usize..][..out.len()]);
+        Ok(())
     }
 }
 

@@ -23,7 +23,7 @@ pub(crate) use dtype::Kind;
 pub use input::{Blob, Cursor, Input, write_all_at};
 use layout::Block;
 pub use layout::{Dims, Layout};
-pub use raw::pages::{Buffer, zeroed};
+pub use raw::pages::{Buffer, with_room, zeroed};
 pub use read::{Context, Reader, Request, lock};
 pub use storage::{Storage, check_crc};
 
@@ -99,6 +99,11 @@ impl Tensor {
 
     pub fn byte_len(&self) -> usize {
         self.count() * self.dtype.size()
+    }
+
+    /// Whether reading it is worth fetching its neighbours too.
+    fn is_small(&self) -> bool {
+        self.byte_len() < input::SMALL_READ && self.storage().is_some() && !self.is_share
     }
 
     /// Why the tensor cannot be read, if that is known without trying.

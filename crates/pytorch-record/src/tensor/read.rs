@@ -10,13 +10,14 @@ use rayon::prelude::*;
 use super::layout::{Block, blocks};
 use super::raw::transfer::Transfer;
 use super::storage::Checksummed;
-use super::{Buffer, DType, Input, Source, Storage, Tensor, cast, raw};
+use super::{Buffer, DType, Input, Layout, Source, Storage, Tensor, cast, input, raw};
 use crate::error::Result;
 
 /// Fits a core's cache together with its cast.
 const PIECE_BYTES: usize = 256 << 10;
 /// A transposed piece may grow to this, to hold enough rows to fill whole cache lines of the output.
 const TRANSPOSED_PIECE_BYTES: usize = 4 << 20;
+const TRANSPOSED_ROWS: usize = 128;
 /// One thread's share of a tensor: a huge page, which two threads should not fault at once.
 const TASK_BYTES: usize = 2 << 20;
 /// Reading through a shorter gap is cheaper than another system call.
@@ -80,18 +81,22 @@ impl Reader {
             Buffer::new(request.dtype, request.tensor.count()).map_err(|error| error.within(request.key))
         };
         let mut buffers = requests.iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        raw::pages::prefer_huge_pages(&buffers);
         let work: usize = buffers.iter().map(|buffer| buffer.bytes().len() + TENSOR_OVERHEAD_BYTES).sum();
         let read = |(Request { key, tensor, dtype }, buffer): (&&Request<'_>, &mut Buffer)| {
+            raw::pages::prepare(buffer.bytes_mut());
             let transfer = Transfer::whole(buffer.bytes_mut(), dtype.size(), &tensor.layout);
             self.context(key).spread(tensor, *dtype, transfer).map_err(|error| error.within(key))
         };
+        let read_batch = |(requests, buffers): (&[&Request<'_>], &mut [Buffer])| {
+            let are_small = requests.iter().all(|request| request.tensor.is_small());
+            input::reading_ahead(are_small, || requests.iter().zip(buffers).try_for_each(read))
+        };
         if work <= TASK_BYTES {
-            requests.iter().zip(&mut buffers).try_for_each(read)?;
+            read_batch((requests, &mut buffers))?;
         } else {
             // Rayon would otherwise hand out runs of large tensors that no idle thread can share.
             let batch = (TASK_BYTES * requests.len() / work).max(1);
-            requests.par_iter().zip(&mut buffers).with_max_len(batch).try_for_each(read)?;
+            requests.par_chunks(batch).zip(buffers.par_chunks_mut(batch)).with_max_len(1).try_for_each(read_batch)?;
         }
         Ok(buffers)
     }
@@ -164,7 +169,7 @@ impl Context<'_> {
     pub fn read(self, tensor: &Tensor, start: usize, dtype: DType, mut out: &mut [u8]) -> Result<()> {
         let count = out.len() / dtype.size();
         if tensor.layout.is_contiguous() {
-            let mut flat = super::Layout::contiguous(&[count]);
+            let mut flat = Layout::contiguous(&[count]);
             flat.offset = tensor.layout.offset + if count == 0 { 0 } else { start };
             return self.copy(tensor, dtype, Transfer::whole(out, dtype.size(), &flat));
         }
@@ -180,13 +185,15 @@ impl Context<'_> {
         self.copy(tensor, tensor.dtype, Transfer::new(out, tensor.dtype.size(), shape, &place.corner, &tensor.layout))
     }
 
-    /// Lends out `len` bytes of any content, aligned for every dtype.
+    /// Lends out `len` bytes of any content, on a cache line.
     pub fn with_scratch<T>(self, len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
         let mut words = lock(&self.reader.spare_buffers).pop().unwrap_or_default();
-        if words.len() * 8 < len {
-            words = vec![0; len.div_ceil(8)];
+        if words.len() * 8 < len + 64 {
+            words = vec![0; len.div_ceil(8) + 8];
         }
-        let outcome = work(&mut bytemuck::cast_slice_mut(&mut words)[..len]);
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        let lead = bytes.as_ptr().addr().wrapping_neg() % 64;
+        let outcome = work(&mut bytes[lead..][..len]);
         lock(&self.reader.spare_buffers).push(words);
         outcome
     }
@@ -224,6 +231,14 @@ impl Context<'_> {
         let (start, from) = (transfer.start(), tensor.dtype);
         if let Some(out) = transfer.contiguous_output().filter(|_| from == dtype) {
             return self.fetch(tensor, start, out, is_scrap);
+        }
+        if transfer.contiguous_output().is_none() && transfer.is_dense() {
+            let flat = Layout { offset: start, ..Layout::contiguous(&[transfer.count()]) };
+            return self.with_scratch(flat.count() * dtype.size(), |dense| {
+                self.cut(tensor, dtype, &mut Transfer::whole(dense, dtype.size(), &flat), is_scrap)?;
+                transfer.scatter(dense);
+                Ok(())
+            });
         }
         self.with_scratch(transfer.span() * from.size(), |span| {
             self.fetch(tensor, start, span, is_scrap)?;
@@ -280,8 +295,8 @@ impl Context<'_> {
 
 /// How many elements one piece of a transfer may span.
 fn piece_len(transfer: &Transfer<'_>, dtype: DType) -> usize {
-    let rows_for_two_cache_lines = transfer.transposed_stride().saturating_mul(128);
-    rows_for_two_cache_lines.clamp(PIECE_BYTES, TRANSPOSED_PIECE_BYTES) / dtype.size()
+    let rows = transfer.transposed_stride().saturating_mul(TRANSPOSED_ROWS * dtype.size());
+    rows.clamp(PIECE_BYTES, TRANSPOSED_PIECE_BYTES) / dtype.size()
 }
 
 /// No lock in this crate guards an invariant that a panic could break.

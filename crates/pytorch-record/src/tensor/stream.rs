@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
 
-use super::{Context, DType, Reader, Tensor, lock};
+use super::{Context, DType, Reader, Tensor, input, lock};
 use crate::error::{Result, bail};
 
 const WINDOW_BYTES: usize = 1 << 20;
@@ -42,11 +42,14 @@ pub fn for_each_window<const N: usize>(
             if progress.is_some_and(|progress| progress(done, total).is_break()) {
                 bail!(Interrupted, "interrupted");
             }
-            batch.into_iter().try_for_each(|(number, range)| {
+            // With several sources, they would take turns to push each other out.
+            let are_small = N == 1 && batch.iter().all(|(number, _)| lanes[*number].tensors[0].0.is_small());
+            let read = |(number, range): (usize, Range<usize>)| {
                 let lane = &lanes[number];
                 let visit = &mut |bytes: [&[u8]; N]| visit(number, range.clone(), bytes);
                 lane.read(reader.context(lane.key), &range, [&[]; N], 0, visit).map_err(|error| error.within(lane.key))
-            })
+            };
+            input::reading_ahead(are_small, || batch.into_iter().try_for_each(read))
         };
         let work = || {
             let mut outcome = Ok(());

@@ -15,7 +15,7 @@ use modules::Named;
 pub use rewrite::key_patterns;
 pub use words::{Role, role};
 
-use super::{Choice, FaultKind, Plan, Scope, Target, fit};
+use super::{Choice, FaultKind, Plan, Scope, Slot, Target, fit};
 use crate::record::Record;
 use crate::remap::{Action, Rule, Table, escape_pattern};
 use crate::text;
@@ -36,8 +36,7 @@ pub fn fix(record: &Record, target: &Target, table: &Table, plan: &Plan) -> Fix 
     };
     let mut best: Option<(Fix, Plan)> = None;
     // A file of torch.nn layers under another prefix needs far fewer rules to reach torch's names than the model's own.
-    let has_torch_names =
-        target.slots.iter().any(|slot| slot.spellings[0].key != slot.spellings[slot.spellings.len() - 1].key);
+    let has_torch_names = target.slots.iter().any(|slot| torch_spelling(slot) > 0);
     for uses_torch_names in [false, true].into_iter().filter(|&torch| misfits(plan) > 0 && (!torch || has_torch_names))
     {
         let mut draft = Draft { record, table: table.clone(), rules: Vec::new() };
@@ -69,6 +68,10 @@ pub fn fix(record: &Record, target: &Target, table: &Table, plan: &Plan) -> Fix 
     fix
 }
 
+fn torch_spelling(slot: &Slot) -> usize {
+    slot.spellings.iter().rposition(|spelling| !spelling.has_own_names).unwrap_or(0)
+}
+
 /// The keys that would fill the target. What is filled already keeps its key.
 fn wanted(target: &Target, table: &Table, plan: &Plan, uses_torch_names: bool) -> Vec<Named> {
     let mut seen = HashSet::default();
@@ -81,7 +84,7 @@ fn wanted(target: &Target, table: &Table, plan: &Plan, uses_torch_names: bool) -
     {
         let found = plan.matches[number];
         let spelling = &slot.spellings
-            [found.map_or(if uses_torch_names { slot.spellings.len() - 1 } else { 0 }, |found| found.spelling)];
+            [found.map_or(if uses_torch_names { torch_spelling(slot) } else { 0 }, |found| found.spelling)];
         let mut shape = slot.shape.clone();
         if let Some((_, parts)) = spelling.part {
             shape[0] *= parts;

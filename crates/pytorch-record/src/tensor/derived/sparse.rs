@@ -56,7 +56,8 @@ impl Runs {
         }
         // Torch adds the values to zeros, which turns -0 into 0.
         if dtype.is_float() && !dtype.is_float8() {
-            let is_negative_zero = |number: &&mut [u8]| number[width - 1] == 0x80 && number[..width - 1].iter().all(|&byte| byte == 0);
+            let is_negative_zero =
+                |number: &&mut [u8]| number[width - 1] == 0x80 && number[..width - 1].iter().all(|&byte| byte == 0);
             out.chunks_mut(width).filter(is_negative_zero).for_each(|number| number.fill(0));
         }
         Ok(())

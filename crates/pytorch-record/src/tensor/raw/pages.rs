@@ -55,18 +55,37 @@ impl Buffer {
     }
 }
 
+/// An empty vector with room for about `len` elements, on huge pages if it is large.
+pub fn with_room<T>(len: usize) -> Vec<T> {
+    let mut vec = Vec::new();
+    vec.try_reserve_exact(len).ok();
+    advise(vec.spare_capacity_mut(), false);
+    vec
+}
+
+/// Asks for huge pages where they fit, and for the small pages at both ends in one call each rather than a fault each.
+pub fn prepare(bytes: &mut [u8]) {
+    advise(bytes, true);
+}
+
 #[cfg(not(target_os = "linux"))]
-pub fn prefer_huge_pages(_: &[Buffer]) {}
+fn advise<T>(_: &mut [T], _: bool) {}
 
 #[cfg(target_os = "linux")]
-pub fn prefer_huge_pages(buffers: &[Buffer]) {
+fn advise<T>(memory: &mut [T], will_be_filled: bool) {
     const PAGE: usize = 4 << 10;
     const HUGE_PAGE: usize = 2 << 20;
-    for bytes in buffers.iter().map(Buffer::bytes).filter(|bytes| bytes.len() >= HUGE_PAGE) {
-        let lead = bytes.as_ptr().addr() % PAGE;
-        // SAFETY: the range covers only pages that the buffer lies in, and this advice changes no contents.
-        unsafe {
-            libc::madvise(bytes.as_ptr().wrapping_sub(lead).cast_mut().cast(), lead + bytes.len(), libc::MADV_HUGEPAGE)
-        };
+    const WORTH_A_CALL: usize = 8 * PAGE;
+    let range = memory.as_mut_ptr_range();
+    let (start, end) = (range.start.addr().next_multiple_of(PAGE), range.end.addr() / PAGE * PAGE);
+    let huge_start = start.next_multiple_of(HUGE_PAGE).min(end);
+    let huge_end = (end / HUGE_PAGE * HUGE_PAGE).max(huge_start);
+    let populate = libc::MADV_POPULATE_WRITE;
+    let parts = [(huge_start, huge_end, libc::MADV_HUGEPAGE), (huge_end, end, populate), (start, huge_start, populate)];
+    for &(from, to, advice) in &parts[..if will_be_filled { 3 } else { 1 }] {
+        if to >= from + WORTH_A_CALL {
+            // SAFETY: the range lies within `memory`, and neither advice changes any contents. Failure costs only time.
+            unsafe { libc::madvise(range.start.with_addr(from).cast(), to - from, advice) };
+        }
     }
 }

@@ -113,3 +113,30 @@ pub unsafe fn transpose_tile<const WIDTH: usize>(
         }
     }
 }
+
+/// Copies bytes, writing whole cache lines without reading them into the cache first.
+///
+/// # Safety
+///
+/// As for `copy_nonoverlapping`. [`end_streams`] must run on this thread before anything touches the output.
+#[inline(always)]
+pub unsafe fn stream(source: *const u8, out: *mut u8, len: usize) {
+    let streamed = if cfg!(target_arch = "x86_64") && out.addr().is_multiple_of(64) { len / 64 * 64 } else { 0 };
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..streamed).step_by(16) {
+        // SAFETY: the 16 bytes are within `len`, and aligned in the output.
+        unsafe { _mm_stream_si128(out.add(offset).cast(), _mm_loadu_si128(source.add(offset).cast())) }
+    }
+    if streamed < len {
+        // SAFETY: the caller vouches for both ranges.
+        unsafe { source.add(streamed).copy_to_nonoverlapping(out.add(streamed), len - streamed) }
+    }
+}
+
+pub fn end_streams() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64.
+    unsafe {
+        _mm_sfence()
+    }
+}

@@ -8,6 +8,10 @@ use smallvec::SmallVec;
 use super::simd;
 use crate::tensor::Layout;
 
+const CACHE_LINE: usize = 64;
+/// A transposition into this many bytes would not stay in a core's cache, so it is written past it.
+const LARGE_OUTPUT: usize = 1 << 20;
+
 /// Elements of a flat source, and the places in an output that they go to.
 ///
 /// Invariant: distinct indices along `axes` address distinct elements from `out` on, all of which this transfer alone
@@ -91,16 +95,27 @@ impl<'a> Transfer<'a> {
             return Some(1);
         }
         let steps = (limit / outer.from.max(count(inner))).max(1);
-        if span(inner) > limit { Some(1) } else { (steps < outer.len).then_some(steps) }
+        if span(inner) > limit {
+            return Some(1);
+        }
+        // The parts of a transposition write whole cache lines if they start on one.
+        let line = CACHE_LINE / self.width;
+        let aligned = match (outer.to, self.out.addr() % CACHE_LINE / self.width) {
+            _ if inner.is_empty() || steps < line => steps,
+            (1, 0) => steps / line * line,
+            (1, ahead) => line - ahead,
+            _ => steps,
+        };
+        (steps < outer.len).then_some(aligned)
     }
 
-    /// Outer steps to about the middle, ending on a multiple of `alignment` in the output where that is possible.
+    /// Outer steps to about the middle. Where it can, that is on a multiple of `alignment` in a plain copy's output, and
+    /// on a cache line in a transposition's.
     pub fn midpoint(&self, alignment: usize) -> usize {
-        let outer = self.axes[0];
-        let step = outer.to * self.width;
-        let aligned = (self.out.addr() + outer.len / 2 * step + alignment / 2) / alignment * alignment;
-        let steps = aligned.saturating_sub(self.out.addr()) / step;
-        if self.axes.len() == 1 && (1..outer.len).contains(&steps) { steps } else { outer.len / 2 }
+        let (outer, alignment) = (self.axes[0], if self.axes.len() == 1 { alignment } else { CACHE_LINE });
+        let aligned = (self.out.addr() + outer.len / 2 * self.width + alignment / 2) / alignment * alignment;
+        let steps = aligned.saturating_sub(self.out.addr()) / self.width;
+        if outer.to == 1 && (1..outer.len).contains(&steps) { steps } else { outer.len / 2 }
     }
 
     /// Takes the first `steps` of the outermost axis away.
@@ -136,6 +151,11 @@ impl<'a> Transfer<'a> {
             stride *= packing.len;
         }
         Transfer { out: packed.as_mut_ptr(), width, start: 0, axes, output: PhantomData }.scatter(source);
+    }
+
+    /// Whether it takes each element of its span once.
+    pub fn is_dense(&self) -> bool {
+        (0..self.axes.len()).all(|i| self.axes[i].from == count(&self.axes[i + 1..]))
     }
 
     /// Writes the output from the source's span.
@@ -191,21 +211,65 @@ unsafe fn copy_planes<const WIDTH: usize>(source: *const u8, out: *mut u8, outer
                 source.add(row * across.from).copy_to_nonoverlapping(out.add(row * across.to), along.len);
             }
         } else {
-            let tile = simd::tile_side(WIDTH);
+            let (tile, strip) = (simd::tile_side(WIDTH), CACHE_LINE / WIDTH);
             let is_transposition = tile > 1 && (along.from, across.to) == (1, 1);
             let (rows, columns) =
-                if is_transposition { (across.len / tile * tile, along.len / tile * tile) } else { (0, 0) };
-            for column in (0..columns).step_by(tile) {
-                for row in (0..rows).step_by(tile) {
-                    let (from, to) = (source.add(row * across.from + column), out.add(column * along.to + row));
-                    simd::transpose_tile::<WIDTH>(from.cast(), across.from * WIDTH, to.cast(), along.to * WIDTH);
-                }
+                if is_transposition { (across.len / tile * tile, along.len / strip * strip) } else { (0, 0) };
+            let is_large = along.len * along.to * WIDTH >= LARGE_OUTPUT;
+            for column in (0..columns).step_by(strip) {
+                let (from, to) = (source.add(column).cast(), out.add(column * along.to).cast());
+                transpose_strip::<WIDTH>(from, across.from * WIDTH, to, along.to * WIDTH, rows, is_large);
+            }
+            if is_large {
+                simd::end_streams();
             }
             let first_column = if rows == across.len { columns } else { 0 };
             for column in first_column..along.len {
                 for row in if column < columns { rows } else { 0 }..across.len {
                     *out.add(row * across.to + column * along.to) =
                         *source.add(row * across.from + column * along.from);
+                }
+            }
+        }
+    }
+}
+
+/// Transposes `rows` rows of one cache line each. Strides that are powers of two put all rows into one set of the cache,
+/// so each line is read whole and written whole, through a small buffer. Strides count bytes.
+///
+/// # Safety
+///
+/// The strip must be readable from `source`, and its transpose writable from `out`. `rows` must be a multiple of the
+/// tile's side. With `is_large`, [`simd::end_streams`] must follow.
+#[inline(always)]
+unsafe fn transpose_strip<const WIDTH: usize>(
+    source: *const u8,
+    source_stride: usize,
+    out: *mut u8,
+    out_stride: usize,
+    rows: usize,
+    is_large: bool,
+) {
+    const RUN: usize = 512;
+    let (tile, columns) = (simd::tile_side(WIDTH), CACHE_LINE / WIDTH);
+    let mut stage = std::mem::MaybeUninit::<[[u8; RUN]; CACHE_LINE]>::uninit();
+    let stage = stage.as_mut_ptr().cast::<u8>();
+    for first in (0..rows).step_by(RUN / WIDTH) {
+        let len = (rows - first).min(RUN / WIDTH);
+        // SAFETY: the stage has a run for each column, and the tiles fill the part of it that is then copied out.
+        unsafe {
+            for row in (0..len).step_by(tile) {
+                for column in (0..columns).step_by(tile) {
+                    let from = source.add((first + row) * source_stride + column * WIDTH);
+                    simd::transpose_tile::<WIDTH>(from, source_stride, stage.add(column * RUN + row * WIDTH), RUN);
+                }
+            }
+            for column in 0..columns {
+                let (from, to) = (stage.add(column * RUN), out.add(column * out_stride + first * WIDTH));
+                if is_large {
+                    simd::stream(from, to, len * WIDTH)
+                } else {
+                    from.copy_to_nonoverlapping(to, len * WIDTH)
                 }
             }
         }
