@@ -15,9 +15,9 @@ use crate::error::Result;
 
 /// Fits a core's cache together with its cast.
 const PIECE_BYTES: usize = 256 << 10;
-/// A transposed piece may grow to this, to hold enough rows to fill whole cache lines of the output.
-const TRANSPOSED_PIECE_BYTES: usize = 4 << 20;
-const TRANSPOSED_ROWS: usize = 128;
+/// A transposition moves this many rows at a time, to write the output in runs of several cache lines.
+const TILE_ROWS: usize = 128;
+const MOST_TILE_BYTES: usize = 4 << 20;
 /// One thread's share of a tensor: a huge page, which two threads should not fault at once.
 const TASK_BYTES: usize = 2 << 20;
 /// Reading through a shorter gap is cheaper than another system call.
@@ -201,7 +201,7 @@ impl Context<'_> {
     /// Shares a transfer among threads.
     fn spread(self, tensor: &Tensor, dtype: DType, mut transfer: Transfer<'_>) -> Result<()> {
         let bytes = transfer.count() * dtype.size();
-        if bytes <= TASK_BYTES.max(piece_len(&transfer, tensor.dtype) * dtype.size()) {
+        if bytes <= TASK_BYTES.max(tile_len(&transfer, dtype) * dtype.size()) {
             return self.copy(tensor, dtype, transfer);
         }
         let front = transfer.split_off_front(transfer.midpoint(TASK_BYTES));
@@ -220,41 +220,44 @@ impl Context<'_> {
     }
 
     fn cut(self, tensor: &Tensor, dtype: DType, transfer: &mut Transfer<'_>, is_scrap: bool) -> Result<()> {
-        let (limit, gap) = (piece_len(transfer, tensor.dtype), GAP_BYTES / tensor.dtype.size());
-        while let Some(steps) = transfer.steps_within(limit, gap) {
+        let width = tensor.dtype.size();
+        let next = |transfer: &Transfer<'_>| match transfer.is_in_order() {
+            true => transfer.steps_to_span(PIECE_BYTES / width, GAP_BYTES / width),
+            false => transfer.steps_to_count(tile_len(transfer, dtype)),
+        };
+        while let Some(steps) = next(transfer) {
             self.cut(tensor, dtype, &mut transfer.split_off_front(steps), is_scrap)?;
         }
-        self.piece(tensor, dtype, transfer, is_scrap)
+        if transfer.is_in_order() {
+            return self.piece(tensor, dtype, transfer, is_scrap);
+        }
+        // Read in the source's order first, and then move the elements while they are in the cache.
+        self.with_scratch(transfer.count() * dtype.size(), |tile| {
+            self.cut(tensor, dtype, &mut Transfer::whole(tile, dtype.size(), &transfer.source()), is_scrap)?;
+            transfer.pack_source();
+            transfer.scatter(tile);
+            Ok(())
+        })
     }
 
     fn piece(self, tensor: &Tensor, dtype: DType, transfer: &mut Transfer<'_>, is_scrap: bool) -> Result<()> {
-        let (start, from) = (transfer.start(), tensor.dtype);
-        if let Some(out) = transfer.contiguous_output().filter(|_| from == dtype) {
-            return self.fetch(tensor, start, out, is_scrap);
-        }
-        if transfer.contiguous_output().is_none() && transfer.is_dense() {
-            let flat = Layout { offset: start, ..Layout::contiguous(&[transfer.count()]) };
-            return self.with_scratch(flat.count() * dtype.size(), |dense| {
-                self.cut(tensor, dtype, &mut Transfer::whole(dense, dtype.size(), &flat), is_scrap)?;
-                transfer.scatter(dense);
-                Ok(())
-            });
+        let (source, from) = (transfer.source(), tensor.dtype);
+        if from == dtype && source.is_contiguous() {
+            return self.fetch(tensor, source.offset, transfer.output(), is_scrap);
         }
         self.with_scratch(transfer.span() * from.size(), |span| {
-            self.fetch(tensor, start, span, is_scrap)?;
+            self.fetch(tensor, source.offset, span, is_scrap)?;
+            if source.is_contiguous() {
+                return cast::cast(from, span, dtype, transfer.output());
+            }
             if from == dtype {
                 transfer.scatter(span);
                 return Ok(());
             }
-            if let Some(out) = transfer.contiguous_output() {
-                return cast::cast(from, span, dtype, out);
-            }
             // Packing first keeps values between the view's own out of the cast's range checks.
-            self.with_scratch(transfer.count() * from.size(), |packed| {
-                transfer.pack(span, packed, from.size());
-                self.with_scratch(transfer.count() * dtype.size(), |converted| {
-                    cast::cast(from, packed, dtype, converted).map(|()| transfer.scatter(converted))
-                })
+            self.with_scratch(source.count() * from.size(), |packed| {
+                Transfer::whole(packed, from.size(), &source).scatter(span);
+                cast::cast(from, packed, dtype, transfer.output())
             })
         })
     }
@@ -293,10 +296,10 @@ impl Context<'_> {
     }
 }
 
-/// How many elements one piece of a transfer may span.
-fn piece_len(transfer: &Transfer<'_>, dtype: DType) -> usize {
-    let rows = transfer.transposed_stride().saturating_mul(TRANSPOSED_ROWS * dtype.size());
-    rows.clamp(PIECE_BYTES, TRANSPOSED_PIECE_BYTES) / dtype.size()
+/// How many elements to reorder at a time.
+fn tile_len(transfer: &Transfer<'_>, dtype: DType) -> usize {
+    let rows = transfer.transposed_row_len().saturating_mul(TILE_ROWS * dtype.size());
+    rows.clamp(PIECE_BYTES, MOST_TILE_BYTES) / dtype.size()
 }
 
 /// No lock in this crate guards an invariant that a panic could break.

@@ -73,38 +73,45 @@ impl<'a> Transfer<'a> {
         count(&self.axes)
     }
 
-    /// The position of the first source element.
-    pub fn start(&self) -> usize {
-        self.start
-    }
-
     /// Source elements from the first to the last, gaps included. The transfer must not be empty.
     pub fn span(&self) -> usize {
         span(&self.axes)
     }
 
-    /// The source stride between neighbours in the output.
-    pub fn transposed_stride(&self) -> usize {
-        self.axes.iter().find(|axis| axis.to == 1).map_or(0, |axis| axis.from)
+    /// How many source elements it takes between two that are neighbours in the output.
+    pub fn transposed_row_len(&self) -> usize {
+        self.axes.iter().position(|axis| axis.to == 1).map_or(0, |i| count(&self.axes[i + 1..]))
     }
 
-    /// How many outer steps make a part of at most `limit` elements, with no gap over `gap`. `None` if the whole is one.
-    pub fn steps_within(&self, limit: usize, gap: usize) -> Option<usize> {
+    /// Whether the output is one run that follows the source's order.
+    pub fn is_in_order(&self) -> bool {
+        (0..self.axes.len()).all(|i| self.axes[i].to == count(&self.axes[i + 1..]))
+    }
+
+    /// The source's elements, in its own order.
+    pub fn source(&self) -> Layout {
+        let (shape, strides) = self.axes.iter().map(|axis| (axis.len, axis.from)).unzip();
+        Layout { shape, strides, offset: self.start }
+    }
+
+    /// How many outer steps make a part that spans at most `limit` elements, with no gap over `gap`. `None` if the whole
+    /// is such a part.
+    pub fn steps_to_span(&self, limit: usize, gap: usize) -> Option<usize> {
         let (outer, inner) = self.axes.split_first()?;
-        if (0..self.axes.len()).any(|i| self.axes[i].from > span(&self.axes[i + 1..]) + gap) {
-            return Some(1);
-        }
-        let steps = (limit / outer.from.max(count(inner))).max(1);
-        if span(inner) > limit {
-            return Some(1);
-        }
+        let has_gap = (0..self.axes.len()).any(|i| self.axes[i].from > span(&self.axes[i + 1..]).saturating_add(gap));
+        let steps = if has_gap || span(inner) > limit { 1 } else { (limit / outer.from.max(count(inner))).max(1) };
+        (steps < outer.len).then_some(steps)
+    }
+
+    /// How many outer steps make a part of at most `limit` elements. `None` if the whole is such a part.
+    pub fn steps_to_count(&self, limit: usize) -> Option<usize> {
+        let (outer, inner) = self.axes.split_first()?;
+        let (steps, line) = ((limit / count(inner)).max(1), CACHE_LINE / self.width);
         // The parts of a transposition write whole cache lines if they start on one.
-        let line = CACHE_LINE / self.width;
-        let aligned = match (outer.to, self.out.addr() % CACHE_LINE / self.width) {
-            _ if inner.is_empty() || steps < line => steps,
-            (1, 0) => steps / line * line,
-            (1, ahead) => line - ahead,
-            _ => steps,
+        let aligned = match self.out.addr() % CACHE_LINE / self.width {
+            _ if outer.to != 1 || steps < line => steps,
+            0 => steps / line * line,
+            ahead => line - ahead,
         };
         (steps < outer.len).then_some(aligned)
     }
@@ -134,28 +141,18 @@ impl<'a> Transfer<'a> {
         front
     }
 
-    /// The output as a slice, if the transfer is a plain copy of its span.
-    pub fn contiguous_output(&mut self) -> Option<&mut [u8]> {
-        let ([] | [Axis { from: 1, to: 1, .. }]) = self.axes[..] else { return None };
-        // SAFETY: the transfer's elements are exactly these bytes, and the slice borrows the transfer.
-        Some(unsafe { std::slice::from_raw_parts_mut(self.out, self.count() * self.width) })
+    /// The output as a slice, if the transfer is in order.
+    pub fn output(&mut self) -> &mut [u8] {
+        assert!(self.is_in_order());
+        // SAFETY: in order, the transfer's elements are exactly these bytes, and the slice borrows the transfer.
+        unsafe { std::slice::from_raw_parts_mut(self.out, self.count() * self.width) }
     }
 
-    /// Gathers the source's elements, of `width` bytes, into `packed`, which then serves as the source.
-    pub fn pack(&mut self, source: &[u8], packed: &mut [u8], width: usize) {
-        assert_eq!(packed.len(), self.count() * width);
-        let mut axes = self.axes.clone();
-        let mut stride = 1;
-        for (packing, remaining) in axes.iter_mut().zip(&mut self.axes).rev() {
-            (packing.to, remaining.from) = (stride, stride);
-            stride *= packing.len;
+    /// Takes its elements from now on from a source that holds just them, in the order of [`Self::source`].
+    pub fn pack_source(&mut self) {
+        for i in 0..self.axes.len() {
+            self.axes[i].from = count(&self.axes[i + 1..]);
         }
-        Transfer { out: packed.as_mut_ptr(), width, start: 0, axes, output: PhantomData }.scatter(source);
-    }
-
-    /// Whether it takes each element of its span once.
-    pub fn is_dense(&self) -> bool {
-        (0..self.axes.len()).all(|i| self.axes[i].from == count(&self.axes[i + 1..]))
     }
 
     /// Writes the output from the source's span.

@@ -1,0 +1,10 @@
+//! Opening and reading a file of any kind.
+
+#![no_main]
+
+#[allow(dead_code)]
+mod exercise;
+
+libfuzzer_sys::fuzz_target!(|source: &[u8]| {
+    exercise::exercise(source.into());
+});
