@@ -32,7 +32,9 @@ pub fn around_pickle(pickle: &[u8]) -> Vec<u8> {
         let len = (data.len() as u32).to_le_bytes();
         // From the version needed to the length of the extra field. Times and the CRC are zero.
         let shared = [&[20, 0][..], &[0; 12], &len, &len, &(name.len() as u16).to_le_bytes(), &[0; 2]].concat();
-        directory.extend([b"PK\x01\x02\x14\0", &shared[..], &[0; 10], &(zip.len() as u32).to_le_bytes(), name.as_bytes()].concat());
+        directory.extend(
+            [b"PK\x01\x02\x14\0", &shared[..], &[0; 10], &(zip.len() as u32).to_le_bytes(), name.as_bytes()].concat(),
+        );
         zip.extend([b"PK\x03\x04", &shared[..], name.as_bytes(), data].concat());
     }
     let (len, start) = ((directory.len() as u32).to_le_bytes(), (zip.len() as u32).to_le_bytes());

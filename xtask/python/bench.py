@@ -49,7 +49,9 @@ def write() -> None:
         save_file({key: tensors[key] for key in tensors if places[key] == file}, f"shards/{file}")
     Path("shards/model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     convs = {key: value for i in range(50) for key, value in layer(f"convs.{i}", 512, 512, 3, 3).items()}
-    torch.save(each(convs, lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t), "channels-last.pt")
+    torch.save(
+        each(convs, lambda t: t.to(memory_format=torch.channels_last) if t.dim() == 4 else t), "channels-last.pt"
+    )
     torch.save({"embed.weight": torch.randn(232_000, 1024)}, "one.pt")
     torch.save({key: value for i in range(25_000) for key, value in layer(f"norms.{i}", 64).items()}, "many.pt")
     torch.save(transformer(1000, 64, 4), "tiny.pt")

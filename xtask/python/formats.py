@@ -104,7 +104,9 @@ def training() -> Made:
     }
     torch.save(saved, "model.pt")
     back = load("model.pt")
-    moments = {f"optimizer.state.{i}.momentum_buffer": s["momentum_buffer"] for i, s in back["optimizer"]["state"].items()}
+    moments = {
+        f"optimizer.state.{i}.momentum_buffer": s["momentum_buffer"] for i, s in back["optimizer"]["state"].items()
+    }
     weights = {**prefixed("model", back["model"]), **prefixed("ema", back["ema"])}
     return "model.pt", {"best_loss": back["best_loss"], **weights, **moments, "history.0.0": back["history"][0].left}
 
@@ -138,7 +140,13 @@ def legacy_views() -> Made:
 
 def numpy_arrays(protocol: int) -> dict[str, Any]:
     grid = torch.randn(2, 3, 4).numpy()
-    return {"c": grid, "fortran": grid.T, "mixed": grid.transpose(1, 0, 2), "big": grid.astype(">f8"), "flags": grid > protocol}
+    return {
+        "c": grid,
+        "fortran": grid.T,
+        "mixed": grid.transpose(1, 0, 2),
+        "big": grid.astype(">f8"),
+        "flags": grid > protocol,
+    }
 
 
 def plain_pickle(protocol: int) -> Made:
@@ -176,10 +184,17 @@ def python_2_strings() -> Made:
 
 
 def saved_on_a_big_endian_gpu() -> Made:
-    tensors = {"f32": torch.randn(3, 2), "bf16": torch.randn(3).bfloat16(), "c64": torch.randn(2, dtype=torch.complex64)}
+    tensors = {
+        "f32": torch.randn(3, 2),
+        "bf16": torch.randn(3).bfloat16(),
+        "c64": torch.randn(2, dtype=torch.complex64),
+    }
     for tensor in tensors.values():
         tensor.untyped_storage().byteswap(tensor.dtype)
-    with mock.patch.object(sys, "byteorder", "big"), mock.patch("torch.serialization.location_tag", return_value="cuda:0"):
+    with (
+        mock.patch.object(sys, "byteorder", "big"),
+        mock.patch("torch.serialization.location_tag", return_value="cuda:0"),
+    ):
         torch.save(tensors, "model.pt")
     return "model.pt", load("model.pt")
 
@@ -237,7 +252,9 @@ def quantized() -> Made:
 def quantized_dynamically() -> Made:
     torch.save(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(3, 4))).state_dict(), "model.pt")
     state = load("model.pt")
-    packed = prefixed("0._packed_params._packed_params", dict(zip("01", state["0._packed_params._packed_params"], strict=True)))
+    packed = prefixed(
+        "0._packed_params._packed_params", dict(zip("01", state["0._packed_params._packed_params"], strict=True))
+    )
     return "model.pt", {"0.scale": state["0.scale"], "0.zero_point": state["0.zero_point"], **packed}
 
 
@@ -289,7 +306,9 @@ def oldest_tar() -> Made:
         return pickle.dumps(value, 2)
 
     def view(key: int, storage: int, shape: list[int], strides: list[int], offset: int) -> bytes:
-        return record((key, storage, None)) + struct.pack(f"<{2 * len(shape) + 2}q", len(shape), *shape, *strides, offset)
+        return record((key, storage, None)) + struct.pack(
+            f"<{2 * len(shape) + 2}q", len(shape), *shape, *strides, offset
+        )
 
     storages = record(1) + record((1, "cpu", torch.FloatStorage)) + struct.pack("<q", 12)
     storages += torch.randn(12).numpy().tobytes() + record([(2, 1, 8, 4)])

@@ -1,4 +1,4 @@
-"""Each of Burn's layers as PyTorch has it: a state dict, inputs, and torch's output. Weights are square where they can be."""
+"""Each Burn layer's twin: a state dict, inputs, and torch's output. Weights are square where they can be."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def cases() -> dict[str, tuple[nn.Module, list[torch.Tensor]]]:
 
 if __name__ == "__main__":
     with fresh_folder("layers"), torch.no_grad():
-        expected = {}
+        expected: dict[str, torch.Tensor] = {}
         for name, (module, inputs) in cases().items():
             output = scrambled(module)(*inputs)
             torch.save(module.state_dict(), f"{name}.pt")

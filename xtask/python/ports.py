@@ -39,7 +39,9 @@ def resnet() -> dict[str, torch.Tensor]:
 def next_token_logits(name: str, text: str, is_chat: bool) -> torch.Tensor:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
     if is_chat:
-        text = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False)
+        text = tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
+        )
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return model(**tokenizer(text, return_tensors="pt")).logits[:, -1]
 
@@ -70,7 +72,9 @@ def whisper() -> dict[str, torch.Tensor]:
     # positions afresh, where the file holds them rounded to f16.
     table = model.model.encoder.embed_positions.weight
     table.copy_(transformers.models.whisper.modeling_whisper.sinusoids(*table.shape))
-    with mock.patch.object(torch.nn.functional, "gelu", functools.partial(torch.nn.functional.gelu, approximate="tanh")):
+    with mock.patch.object(
+        torch.nn.functional, "gelu", functools.partial(torch.nn.functional.gelu, approximate="tanh")
+    ):
         for module in model.modules():
             if hasattr(module, "activation_fn"):
                 module.activation_fn = torch.nn.GELU("tanh")

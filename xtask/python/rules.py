@@ -99,7 +99,7 @@ def lora() -> None:
         "transposed": {"target_modules": ["fused"], "fan_in_fan_out": True},
         "dora": {"target_modules": ["query"], "use_dora": True},
     }
-    expected = {}
+    expected: dict[str, torch.Tensor] = {}
     for name, more in options.items():
         model: Any = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(r=2, lora_alpha=5, **more))
         for parameter in model.parameters():

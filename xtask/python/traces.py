@@ -22,7 +22,9 @@ class Rotary(nn.Module):
         half = x.shape[-1] // 2
         angles = torch.arange(x.shape[-2])[:, None] * 10000.0 ** (-torch.arange(half) / half)
         first, second = x.chunk(2, -1)
-        return torch.cat([first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()], -1)
+        return torch.cat(
+            [first * angles.cos() - second * angles.sin(), first * angles.sin() + second * angles.cos()], -1
+        )
 
 
 class Attention(nn.Module):

@@ -1,7 +1,7 @@
 """Records one forward pass of a PyTorch model, for pytorch-record's `Trace`. It needs only torch.
 
-    from record_trace import record
-    record(model, "trace.pt", input_ids, attention_mask=mask)
+from record_trace import record
+record(model, "trace.pt", input_ids, attention_mask=mask)
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 
 
 def record(model: torch.nn.Module, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> Any:
-    """Runs `model(*args, **kwargs)` in eval mode, saves its inputs and every module's output, and returns its result."""
+    """Runs the model in eval mode, saves its inputs and every module's output, and returns its result."""
     inputs = {key: copy for name, value in _arguments(model, args, kwargs) for key, copy in _copies(name, value)}
     outputs: dict[str, torch.Tensor] = {}
     calls: Counter[str] = Counter()
