@@ -258,6 +258,14 @@ def quantized_dynamically() -> Made:
     return "model.pt", {"0.scale": state["0.scale"], "0.zero_point": state["0.zero_point"], **packed}
 
 
+def quantized_module() -> Made:
+    """Its weights are packed into plain attributes."""
+    torch.save(torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.GRUCell(3, 2))), "model.pt")
+    cell = load("model.pt")[0]
+    parts = {name: getattr(cell, name).unpack() for name in ("_packed_weight_ih", "_packed_weight_hh")}
+    return "model.pt", {f"0.{name}.{i}": tensor for name, pair in parts.items() for i, tensor in enumerate(pair)}
+
+
 def exported() -> Made:
     program = torch.export.export(small_net(), (torch.randn(2, 3),))
     for node in program.graph.nodes:
@@ -342,6 +350,6 @@ if __name__ == "__main__":
     write_cases([
         state_dict, dtypes, views, training, module_saved_with_dill, module_compiled, legacy_module, legacy_views,
         pickle_protocol_0, pickle_protocol_5, python_2_strings, saved_on_a_big_endian_gpu, rezipped, safetensors,
-        sharded, sparse, quantized, quantized_dynamically, exported, in_zip, in_tar, in_gzipped_tar, oldest_tar,
-        distributed,
+        sharded, sparse, quantized, quantized_dynamically, quantized_module, exported, in_zip, in_tar,
+        in_gzipped_tar, oldest_tar, distributed,
     ])  # fmt: skip

@@ -82,7 +82,7 @@ def lora() -> None:
         "query": nn.Linear(4, 4),
         "value": nn.Linear(4, 6),
         "conv": nn.Conv2d(2, 3, 2),
-        "fused": Conv1D(4, 4),
+        "gpt": nn.ModuleDict({"fused": Conv1D(12, 4), "square": Conv1D(4, 4)}),
         "head": nn.Linear(4, 2),
     }
     base: Any = scrambled(nn.ModuleDict(layers))
@@ -96,7 +96,9 @@ def lora() -> None:
             "use_rslora": True,
             "bias": "lora_only",
         },
-        "transposed": {"target_modules": ["fused"], "fan_in_fan_out": True},
+        "transposed": {"target_modules": ["fused", "square"], "fan_in_fan_out": True},
+        # PEFT saves fan_in_fan_out as the last layer wants it.
+        "mixed": {"target_modules": ["square", "head"], "fan_in_fan_out": True},
         "dora": {"target_modules": ["query"], "use_dora": True},
     }
     expected: dict[str, torch.Tensor] = {}

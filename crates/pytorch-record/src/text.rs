@@ -90,7 +90,7 @@ pub fn is_index(segment: &str) -> bool {
 pub struct Numbered {
     /// The key with [`Numbered::HOLE`] for each number.
     pub template: String,
-    pub numbers: Vec<u32>,
+    pub numbers: smallvec::SmallVec<[u32; 4]>,
 }
 
 impl Numbered {
@@ -98,14 +98,14 @@ impl Numbered {
 
     /// Digit runs that would not print back as they are (`007`) stay text, as do keys that hold the hole itself.
     pub fn new(key: &str) -> Self {
-        let mut parsed = Self { template: String::with_capacity(key.len()), numbers: Vec::new() };
-        let mut rest = key;
+        let mut parsed = Self { template: String::with_capacity(key.len()), numbers: Default::default() };
+        let (mut rest, holds_hole) = (key, key.contains(Self::HOLE));
         while let Some(start) = rest.bytes().position(|byte| byte.is_ascii_digit()) {
             let digits = rest[start..].bytes().take_while(u8::is_ascii_digit).count();
             let run = &rest[start..start + digits];
             parsed.template.push_str(&rest[..start]);
             match run.parse() {
-                Ok(number) if (digits == 1 || !run.starts_with('0')) && !key.contains(Self::HOLE) => {
+                Ok(number) if (digits == 1 || !run.starts_with('0')) && !holds_hole => {
                     parsed.template.push(Self::HOLE);
                     parsed.numbers.push(number);
                 }

@@ -208,3 +208,15 @@ fn burns_own_names_work_but_not_by_number() {
         &["by number, not by role"],
     );
 }
+
+#[test]
+fn a_files_own_norm_1_is_burns_only_if_the_file_has_burns_names() {
+    let saved = |args: LoadArgs| open(LoadArgs::from_bytes(build::safetensors(read_all(args).unwrap())));
+    let numbered = || layer("encoder_pre").with_key_remap(r"norm(\d)", "norm_$1");
+    refused(saved(numbered()).load_into(encoder(true)), &["by number, not by role"]);
+    let model = saved(numbered().with_key_remap("linear1", "pwff.linear_inner")).load_into(encoder(true)).unwrap();
+    assert_eq!(
+        floats(model.layers[0].norm_1.gamma.val()),
+        read_all(numbered()).unwrap()["layers.0.norm_1.weight"].floats()
+    );
+}

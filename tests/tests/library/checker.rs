@@ -169,6 +169,13 @@ struct RotatingUnseen {
 }
 
 #[test]
+fn a_rotary_rule_must_reach_every_layer() {
+    let source = || build::shapes(["0.q.weight", "0.k.weight", "1.q.weight", "1.k.weight"].map(|key| (key, [4, 1])));
+    let report = open(source().with_rotary_to_interleaved("^0", 4)).check_against(&open(source()));
+    assert_mentions(&report.to_string(), &["2 unclear", "1.q.weight"]);
+}
+
+#[test]
 fn a_rotary_layout_must_be_stated() {
     let rope = RotaryEncodingConfig::new(8, 4).init(&Device::flex());
     let source = || build::shapes([("q_proj.weight", [4, 1]), ("k_proj.weight", [4, 1])]);

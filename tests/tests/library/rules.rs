@@ -202,7 +202,7 @@ fn an_error_in_a_rules_file_gives_its_line() {
 #[test]
 fn lora_merges_as_peft_does() {
     let (expected, base) = (Expected::of("lora"), LoadArgs::new(fixture("lora/base.safetensors")));
-    for adapter in ["plain", "patterns", "transposed"] {
+    for adapter in ["plain", "patterns", "transposed", "mixed"] {
         let (found, expected) = (
             read_all(base.clone().with_lora(fixture("lora").join(adapter))).unwrap(),
             expected.under(&format!("{adapter}.")),

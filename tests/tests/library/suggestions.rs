@@ -145,9 +145,28 @@ fn a_split_a_transpose_and_a_tie_are_suggested() {
 #[test]
 fn a_fused_weight_that_may_go_head_by_head_is_not_split() {
     let target = build::shapes(["q", "k", "v"].map(|name| (format!("attn.{name}.weight"), [4, 4])));
-    let (report, found) = converted(build::shapes([("attention.query_key_value.weight", [12, 4])]), target);
-    assert_eq!(found.len(), 1);
-    assert_mentions(&report.to_string(), &["head by head", "//   .with_split("]);
+    for key in ["attention.query_key_value.weight", "attention.linear_qkv.weight"] {
+        let (report, found) = converted(build::shapes([(key, [12, 4])]), target.clone());
+        assert_eq!(found.len(), 1);
+        assert_mentions(&report.to_string(), &["head by head", "//   .with_split("]);
+    }
+}
+
+#[test]
+fn a_fused_weight_splits_in_the_order_of_its_name() {
+    let (_, found) = converted(
+        build::shapes([("up_gate_proj.weight", [4, 3])]),
+        build::shapes([("gate.weight", [2, 3]), ("up.weight", [2, 3])]),
+    );
+    assert_eq!(found["up.weight"], Values::counting(&[2, 3], 0));
+}
+
+#[test]
+fn a_weight_in_parts_is_explained_and_not_renamed() {
+    let source = build::shapes([("fc.weight_orig", vec![2, 3]), ("fc.weight_u", vec![2]), ("fc.weight_v", vec![3])]);
+    let (report, _) = converted(source, build::shapes([("fc.weight", [2, 3])]));
+    assert_eq!(report.suggestions, Vec::<String>::new());
+    assert_mentions(&report.to_string(), &["spectral norm"]);
 }
 
 #[test]

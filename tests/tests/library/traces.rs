@@ -73,11 +73,13 @@ fn load(faults: &[Fault]) -> Transformer {
             .with_key_remap(r"2\.attn\.k", "2.attn.x")
             .with_key_remap(r"2\.attn\.v", "2.attn.k")
             .with_key_remap(r"attn\.x", "attn.v"),
+        Fault::RotaryLayout => args.with_rotary_to_half_split(r"2\.attn\.[qk]\.", HEAD_DIM),
         _ => args,
     };
-    let permuted = if faults.contains(&Fault::RotaryLayout) { r"[013]\.attn\.[qk]\." } else { r"attn\.[qk]\." };
-    let args =
-        faults.iter().fold(in_memory("traces/transformer.pt"), plant).with_rotary_to_interleaved(permuted, HEAD_DIM);
+    let args = faults
+        .iter()
+        .fold(in_memory("traces/transformer.pt"), plant)
+        .with_rotary_to_interleaved(r"attn\.[qk]\.", HEAD_DIM);
     open(args).load_into(model).unwrap()
 }
 

@@ -160,6 +160,7 @@ pub fn spellings(steps: &[Step]) -> Vec<Spelling> {
 pub fn meaning(steps: &[Step]) -> Option<String> {
     let misleads = |row: &Torch| matches!(row, Role(_) | Norm { .. });
     let take = |partial: Partial, step: &Step| match step.rows().find(|row| misleads(row) || matches!(row, Leaf(_))) {
+        Some(Norm { .. }) if step.norm_first.is_none() => partial.named(&step.field),
         Some(row) => partial.following(row, step),
         None if step.container == Container::Enum => partial,
         None => partial.named(&step.field),

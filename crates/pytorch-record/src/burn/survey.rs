@@ -71,9 +71,17 @@ struct Hidden {
 impl Hidden {
     fn read(text: &str) -> Self {
         let mut norm_first = HashMap::default();
-        for layer in text.split("norm_1: LayerNorm { gamma: Param: ").skip(1) {
+        let pieces: Vec<_> = text.split("}, norm_1: LayerNorm { gamma: Param: ").collect();
+        // Only Burn's own layers are known to run their norms out of order, so the fields around must be theirs.
+        for [_, layer] in
+            pieces.array_windows().filter(|[before, _]| before.contains("pwff: PositionWiseFeedForward {"))
+        {
             let id = layer.split(' ').next().unwrap_or_default();
-            let order = layer.split_once(", norm_first: ").map(|(_, value)| value.starts_with("true"));
+            let after_dropout =
+                layer.split_once("}, dropout: Dropout {").and_then(|(_, rest)| rest.split_once("}, norm_first: "));
+            let order = after_dropout
+                .filter(|(dropout, _)| dropout.matches('{').count() <= 1)
+                .map(|(_, value)| value.starts_with("true"));
             norm_first
                 .entry(id.to_owned())
                 .and_modify(|known| *known = order.filter(|_| *known == order))

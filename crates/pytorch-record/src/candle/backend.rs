@@ -62,13 +62,19 @@ impl<'a> Session<'a> {
     }
 
     /// The first key that is found decides how all are read.
-    fn find(&mut self, key: &str) -> Option<usize> {
+    fn find(&mut self, key: &str, shape: Option<&[usize]>) -> Option<usize> {
         if let Some(others) = self.undecided.as_ref().filter(|_| self.reading.table.get(key).is_none()) {
-            let holders: Vec<_> = others
+            let mut holders: Vec<_> = others
                 .get_or_init(|| unwrappings(self.record))
                 .iter()
                 .filter(|reading| reading.table.get(key).is_some())
                 .collect();
+            let fits = |reading: &&Reading<'_>| {
+                reading.table.get(key).is_some_and(|entry| shape == Some(entry.tensor.shape()))
+            };
+            if holders.iter().any(fits) {
+                holders.retain(fits);
+            }
             let origin = |reading: &Reading<'_>| reading.table.get(key).map(|entry| entry.origins[0]);
             let mut branches =
                 text::group_by(holders, |reading| origin(reading)).into_iter().map(|readings| readings[0]);
@@ -81,7 +87,7 @@ impl<'a> Session<'a> {
 
     fn serve(&mut self, key: &str, shape: Option<&[usize]>, dtype: CandleDType, device: &Device) -> Result<Tensor> {
         let asked = tensors::from_candle(dtype)?;
-        let position = self.find(key);
+        let position = self.find(key, shape);
         let entry = position.map(|position| &self.reading.table.entries[position]);
         let slot = Slot::new(key, shape.or(entry.map(|entry| entry.tensor.shape())).unwrap_or_default(), asked);
         let dtype = entry.filter(|entry| entry.marks.has_fixed_dtype).map_or(asked, |entry| entry.tensor.dtype);
@@ -245,7 +251,7 @@ fn unwrappings(record: &Record) -> Vec<Reading<'static>> {
                 .chain(after_rules.split('.'))
                 .all(|segment| segment.is_empty() || WRAPPERS.contains(&segment))
         };
-        record.readings(&branch).filter(is_wrapper).collect::<Vec<_>>()
+        record.readings(&branch, &[]).into_iter().filter(is_wrapper).collect::<Vec<_>>()
     };
     record.branches().flat_map(of_branch).collect()
 }
@@ -281,6 +287,6 @@ impl SimpleBackend for Backend<'_> {
     }
 
     fn contains_tensor(&self, key: &str) -> bool {
-        lock(&self.0).find(key).is_some()
+        lock(&self.0).find(key, None).is_some()
     }
 }

@@ -20,6 +20,7 @@ struct Inspector<'a> {
     record: &'a Record,
     table: &'a Table,
     found: Vec<Found<'a>>,
+    folds_weight_norm: bool,
     plan: &'a mut Plan,
 }
 
@@ -28,11 +29,33 @@ pub fn find(record: &Record, table: &Table, target: &Target, plan: &mut Plan) {
         let found = (*found)?;
         Some(Found { slot, spelling: &slot.spellings[found.spelling], entry: &table.entries[found.entry] })
     });
-    let mut inspector = Inspector { record, table, found: found.collect(), plan };
+    let mut inspector = Inspector { record, table, found: found.collect(), folds_weight_norm: target.is_model, plan };
     inspector.square_weights();
     inspector.rotary_layout(target);
     inspector.norm_order();
     inspector.quantized_weights();
+    inspector.weights_in_parts();
+}
+
+/// A tensor from which PyTorch computes a module's weight.
+pub struct Part<'a> {
+    pub module: &'a str,
+    pub is_weight_norm: bool,
+    fix: &'static str,
+}
+
+pub fn stored_in_parts(key: &str) -> Option<Part<'_>> {
+    const WEIGHT_NORM: &str = "weight norm, which only `load_into` folds; remove it in Python";
+    const MARKS: [(&str, &str); 5] = [
+        (".weight_g", WEIGHT_NORM),
+        (".parametrizations.weight.original0", WEIGHT_NORM),
+        (".weight_orig", "spectral norm or pruning; remove that in Python, which leaves a plain weight"),
+        (".parametrizations.weight.original", "a parametrization; remove it in Python, which leaves a plain weight"),
+        (".base_layer.weight", "an unmerged adapter; merge it in Python, or load its base with `with_lora`"),
+    ];
+    MARKS.iter().find_map(|&(mark, fix)| {
+        Some(Part { module: key.strip_suffix(mark)?, is_weight_norm: fix == WEIGHT_NORM, fix })
+    })
 }
 
 /// The innermost numbered block around a parameter's module, with its dot. Empty for the whole model.
@@ -91,13 +114,14 @@ impl<'a> Inspector<'a> {
         let is_rotated = |found: &Found<'_>| {
             matches!(suggest::role(text::split_leaf(&found.slot.path).0), Some(Role::Query | Role::Key))
         };
-        let attention = |found: &Found<'a>| text::split_leaf(text::split_leaf(&found.slot.path).0).0;
-        let permuted: HashSet<&str> = self.found.iter().filter(|found| is_permuted(found)).map(attention).collect();
+        let attention =
+            |found: &Found<'a>| text::Numbered::new(text::split_leaf(text::split_leaf(&found.slot.path).0).0).template;
+        let permuted: HashSet<String> = self.found.iter().filter(|found| is_permuted(found)).map(attention).collect();
         if !permuted.is_empty() {
-            // A row order that the queries have and the keys or a bias lack is never right.
+            // A row order that some queries have, and the keys, a bias or another layer lack, is never right.
             let forgotten =
-                self.select(|found| !is_permuted(found) && permuted.contains(attention(found)) && is_rotated(found));
-            return self.refuse(&forgotten, "the rotary rule matches its neighbours, so it must match this too");
+                self.select(|found| !is_permuted(found) && permuted.contains(&attention(found)) && is_rotated(found));
+            return self.refuse(&forgotten, "the rotary rule matches others like it, so it must match this too");
         }
         let Some(path) = &target.rotary else { return };
         if self.record.rules_that(|action| *action == Action::RotaryAsStored).next().is_some() {
@@ -141,11 +165,15 @@ impl<'a> Inspector<'a> {
                 answers,
             });
         }
+        let has_burns_names = self
+            .found
+            .iter()
+            .any(|found| found.slot.path.contains("pwff.") && self.record.origin(found.entry).key.contains("pwff."));
         let by_number = self.select(|found| {
             let name = |key: &'a str| text::split_leaf(text::split_leaf(key).0).1;
             let (stored, own) = (name(&self.record.origin(found.entry).key), name(&found.slot.path));
             found.spelling.caveat == Caveat::MisleadingNumber
-                && stored != own
+                && (stored != own || !has_burns_names)
                 && !text::is_index(stored)
                 && stored.chars().last() == own.chars().last()
         });
@@ -155,6 +183,17 @@ impl<'a> Inspector<'a> {
                           (before attention), norm2 and norm3, which go to the right places.";
             self.plan.advice.push(advice.into());
         }
+    }
+
+    /// Like the next, this explains a fault.
+    fn weights_in_parts(&mut self) {
+        let unused = self.plan.faults.iter().filter(|fault| fault.kind == FaultKind::Unused);
+        let part = unused
+            .filter_map(|fault| stored_in_parts(&fault.found.as_ref()?.key))
+            .find(|part| !(part.is_weight_norm && self.folds_weight_norm));
+        let advice =
+            part.map(|Part { module, fix, .. }| format!("The weight of {module} is stored in parts, for {fix}."));
+        self.plan.advice.extend(advice);
     }
 
     /// Not a hazard itself: it explains a fault.

@@ -14,6 +14,9 @@ const MOST_LEVELS: usize = 4;
 /// A fused tensor fills at most four slots, and ties and splits a few more.
 const MOST_SLOTS_PER_TENSOR: usize = 16;
 
+/// From here on, trying a prefix in full costs enough to look up a sample of keys first.
+const MANY_SLOTS: usize = 2000;
+
 /// One way to read a record's keys.
 #[derive(Clone, Default)]
 pub struct Reading<'a> {
@@ -57,37 +60,51 @@ impl Record {
     }
 
     /// The ways to read one branch: less its own prefix and any more that all its keys share, before or after the rules.
-    pub(crate) fn readings(&self, branch: &str) -> impl Iterator<Item = Reading<'static>> {
-        let (remapper, branch) = (&self.remapper, branch.to_owned());
-        let origins = remapper.under(&branch);
+    ///
+    /// The record as it is, is left out. So is a shared prefix under which none of `probes` is found, if there are any.
+    pub(crate) fn readings(&self, branch: &str, probes: &[&str]) -> Vec<Reading<'static>> {
+        let remapper = &self.remapper;
+        let origins = remapper.under(branch);
         let ends = origins.first().into_iter().chain(origins.last()).map(|&origin| &*remapper.stored[origin].key);
         let mut strips = shared_prefixes(ends, branch.len());
+        let is_promising = |prefix: &str, exists: &dyn Fn(&str) -> bool| {
+            probes.is_empty() || probes.iter().any(|probe| exists(&[prefix, probe].concat()))
+        };
         let has_rules = remapper.rules.iter().any(|compiled| !compiled.rule.is_about_model());
-        // The rules may be written for the keys as the file has them.
-        if has_rules && branch != remapper.prefix {
+        if !has_rules {
+            let exists = |key: &str| !remapper.under(key).is_empty();
+            strips.retain(|strip| *strip != remapper.prefix && (strip == branch || is_promising(strip, &exists)));
+        } else if branch != remapper.prefix {
+            // The rules may be written for the keys as the file has them.
             strips.push(remapper.prefix.clone());
         }
-        let mut runs: Vec<_> = strips.into_iter().map(|strip| (remapper.run(&branch, strip.len()), strip)).collect();
+        let mut runs: Vec<_> = strips.into_iter().map(|strip| (remapper.run(branch, strip.len()), strip)).collect();
         // An anchored rule matches under only one of these, and a reading that skips it could fit with wrong values.
         let reach = |table: &Table, rule: usize| table.counts.get(rule).and_then(|rounds| rounds.first()).copied();
-        let widest: Vec<_> = (0..remapper.rules.len())
-            .map(|rule| runs.iter().filter_map(|((table, _), _)| reach(table, rule)).max())
-            .collect();
+        let widest = |rule| runs.iter().filter_map(|((table, _), _)| reach(table, rule)).max();
+        let widest: Vec<_> = (0..remapper.rules.len()).map(widest).collect();
         runs.retain(|((table, outcome), _)| {
-            outcome.is_ok() && widest.iter().enumerate().all(|(rule, widest)| reach(table, rule) == *widest)
+            outcome.is_ok() && (0..).zip(&widest).all(|(rule, widest)| reach(table, rule) == *widest)
         });
-        runs.into_iter().flat_map(move |((table, _), strip)| {
-            let top_level_key = (strip != remapper.prefix).then(|| strip.trim_end_matches('.').to_owned());
-            let unstripped = (strip.len() < branch.len()).then(|| branch.trim_end_matches('.').to_owned());
-            let prefixes = if has_rules { shared_prefixes(table.keys(), 0) } else { vec![String::new()] };
-            prefixes.into_iter().filter_map(move |dropped| {
-                let (top_level_key, unstripped) = (top_level_key.clone(), unstripped.clone());
-                let mut reading = Reading { table: Cow::Owned(table.clone()), top_level_key, unstripped, dropped };
+        let mut readings = Vec::new();
+        for ((table, _), strip) in runs {
+            let mut prefixes = if has_rules { shared_prefixes(table.keys(), 1) } else { Vec::new() };
+            prefixes.retain(|prefix| is_promising(prefix, &|key| table.get(key).is_some()));
+            let whole = Reading {
+                table: Cow::Owned(table),
+                top_level_key: (strip != remapper.prefix).then(|| strip.trim_end_matches('.').into()),
+                unstripped: (strip.len() < branch.len()).then(|| branch.trim_end_matches('.').into()),
+                dropped: String::new(),
+            };
+            let without = |dropped| {
+                let mut reading = Reading { dropped, ..whole.clone() };
                 let rules = Compiled::all(reading.rule()).ok()?;
-                reading.table.to_mut().apply(&rules, &remapper.stored).ok()?;
-                Some(reading)
-            })
-        })
+                reading.table.to_mut().apply(&rules, &remapper.stored).ok().map(|()| reading)
+            };
+            let shortened: Vec<_> = prefixes.into_iter().filter_map(without).collect();
+            readings.extend(Some(whole).filter(|whole| !whole.prefix().is_empty()).into_iter().chain(shortened));
+        }
+        readings
     }
 }
 
@@ -104,6 +121,9 @@ fn shared_prefixes<'a>(mut keys: impl Iterator<Item = &'a str>, from: usize) -> 
 pub fn search<'a>(record: &'a Record, target: &Target, as_it_is: Checked<'a>) -> Checked<'a> {
     let may_miss = record.rules_that(|action| *action == Action::AllowMissing).next().is_some();
     let fewest = if may_miss { 1 } else { target.slots.len().div_ceil(MOST_SLOTS_PER_TENSOR).max(1) };
+    let is_large = target.slots.len() > MANY_SLOTS && !may_miss;
+    let sample = target.slots.iter().step_by(target.slots.len() / 31 + 1).filter(|_| is_large);
+    let probes: Vec<_> = sample.flat_map(|slot| &slot.spellings).map(|spelling| spelling.key.as_str()).collect();
     let unordered = |shape: &[usize]| {
         let mut dims = Dims::from_slice(shape);
         dims.sort_unstable();
@@ -132,7 +152,7 @@ pub fn search<'a>(record: &'a Record, target: &Target, as_it_is: Checked<'a>) ->
     let mut best_origins = record.remapper.under(&record.remapper.prefix);
     for branch in record.branches().filter(|branch| record.remapper.under(branch).len() >= fewest) {
         let origins = record.remapper.under(&branch);
-        for reading in record.readings(&branch) {
+        for reading in record.readings(&branch, &probes) {
             let checked =
                 Checked { plan: fit(record, &reading.table, target, Scope::Whole), reading, rivals: Vec::new() };
             let closeness = closeness(&checked);

@@ -156,10 +156,10 @@ impl Report {
 
     /// A report with suggestions, which need the whole target.
     pub(crate) fn new(record: &Record, target: &Target, checked: &Checked<'_>) -> Self {
-        let mut report = Self::without_suggestions(record, target, checked);
         let Checked { reading, plan, rivals } = checked;
         let mut top_level_key = reading.top_level_key.clone();
-        let mut fix = suggest::fix(record, target, &reading.table, plan);
+        let (mut report, mut fix) =
+            (Self::without_suggestions(record, target, checked), suggest::fix(record, target, &reading.table, plan));
         fix.rules.splice(0..0, reading.rule());
         if !rivals.is_empty() {
             top_level_key = None;

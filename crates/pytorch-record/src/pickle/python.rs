@@ -80,7 +80,9 @@ impl Pickle {
             Value::Bool(flag) => Some(Cow::Borrowed(if flag { "True" } else { "False" })),
             Value::Int(n) => Some(n.to_string().into()),
             Value::Float(x) => Some(format!("{x:?}").into()),
-            Value::Object(_) => self.text(key),
+            Value::Object(_) => {
+                self.text(key).or_else(|| Some(format!("b'{}'", self.binary(key)?.escape_ascii()).into()))
+            }
         };
         scalar(key).or_else(|| {
             let parts = self.sequence(key).filter(|parts| parts.len() <= 8)?.iter().map(|&part| {

@@ -97,6 +97,7 @@ fn hint(text: &str, offset: usize, message: &str) -> &'static str {
     let line = text[start..].lines().next().unwrap_or_default();
     match () {
         _ if line.contains(['‘', '’', '“', '”']) => "; use straight quotes, not typographic ones",
+        _ if line.starts_with("```") => "; remove the Markdown fence",
         _ if line.contains('\u{a0}') => "; the line holds a no-break space, so retype its spaces",
         _ if line.contains('\\') && line.contains('"') => {
             "; put patterns in 'single quotes', where a backslash is plain text"

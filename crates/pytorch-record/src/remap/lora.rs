@@ -1,5 +1,7 @@
 //! A PEFT LoRA adapter, merged into the weights that it adapts.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use regex::Regex;
 use serde_json::{Map, Value};
@@ -116,7 +118,7 @@ impl Adapter {
     }
 
     pub fn merge(&self, stored: &[Stored], table: &mut Table) -> Result<()> {
-        let mut modules = std::collections::BTreeMap::<&str, Factors>::new();
+        let mut modules = BTreeMap::<&str, Factors>::new();
         let mut whole = Vec::new();
         for (origin, Stored { key, .. }) in stored.iter().enumerate().skip(self.first) {
             let key = key.strip_prefix("base_model.model.").unwrap_or(key);
@@ -149,13 +151,19 @@ impl Adapter {
                 }
             }
         }
+        let layouts = Layouts::observe(&modules, prefix, stored, table, &positions);
         for (module, factors) in modules {
+            let square_layout = if factors.is_embedding {
+                Some(true)
+            } else {
+                layouts.of(&module[prefix.len()..], self.is_fan_in_fan_out)
+            };
             let (Some(a), Some(b)) = (factors.a, factors.b) else {
                 bail!(Damaged, "the adapter has only one of the two factors of {module}")
             };
             let entry = &mut table.entries[positions[&format!("{}.weight", &module[prefix.len()..])]];
             let merged = entry.check_cast(DType::F32).and_then(|()| {
-                self.merged(module, &entry.tensor, [&stored[a].tensor, &stored[b].tensor], factors.is_embedding)
+                self.merged(module, &entry.tensor, [&stored[a].tensor, &stored[b].tensor], square_layout)
             });
             entry.tensor = merged.map_err(|error| error.within(&entry.key))?;
             entry.origins.extend([a, b]);
@@ -164,7 +172,8 @@ impl Adapter {
         Ok(())
     }
 
-    fn merged(&self, module: &str, base: &Tensor, [a, b]: [&Tensor; 2], is_embedding: bool) -> Result<Tensor> {
+    /// `square_layout` says whether a square weight is `[in, out]`, if that is known.
+    fn merged(&self, module: &str, base: &Tensor, [a, b]: [&Tensor; 2], square_layout: Option<bool>) -> Result<Tensor> {
         let setting = |patterns: &[(Regex, f64)], default| {
             patterns.iter().find(|(regex, _)| regex.is_match(module)).map_or(default, |found| found.1)
         };
@@ -197,9 +206,14 @@ impl Adapter {
             return Err(misfit());
         }
         let (a, b) = (a.reshape(&[rank, inputs]), b.reshape(&[outputs, rank]));
-        // PEFT corrects `fan_in_fan_out` for each layer, so it only decides for square weights.
+        let unclear = || {
+            error!(
+                Usage,
+                "the base has both Linear and Conv1D layers, and this square weight could be either; merge the adapter in Python"
+            )
+        };
         let is_transposed =
-            base.shape() == [inputs, outputs] && (is_embedding || self.is_fan_in_fan_out || inputs != outputs);
+            base.shape() == [inputs, outputs] && (inputs != outputs || square_layout.ok_or_else(unclear)?);
         let (left, right) = if is_transposed { (a.transpose(), b.transpose()) } else { (b, a) };
         if base.shape().first() != left.shape().first() {
             return Err(misfit());
@@ -210,6 +224,45 @@ impl Adapter {
             &right,
             alpha / if self.is_rank_stabilized { stated_rank.sqrt() } else { stated_rank },
         ))
+    }
+}
+
+/// Which parents hold weights that show themselves to be `[out, in]`, and which `[in, out]`. PEFT corrects
+/// `fan_in_fan_out` for each layer and saves the last value, so that setting alone cannot be trusted.
+struct Layouts(HashMap<String, [bool; 2]>);
+
+impl Layouts {
+    fn observe(
+        modules: &BTreeMap<&str, Factors>,
+        prefix: &str,
+        stored: &[Stored],
+        table: &Table,
+        positions: &HashMap<String, usize>,
+    ) -> Self {
+        let shape = |key: String| positions.get(&key).map(|&position| table.entries[position].tensor.shape());
+        let biased = table.keys().filter_map(|key| Some((key.strip_suffix(".bias")?, *shape(key.into())?.first()?)));
+        let linear = modules.iter().filter(|(_, factors)| !factors.is_embedding);
+        let adapted = linear.filter_map(|(module, factors)| {
+            Some((&module[prefix.len()..], *stored[factors.b?].tensor.shape().first()?))
+        });
+        let mut seen = HashMap::<String, [bool; 2]>::default();
+        for (module, outputs) in biased.chain(adapted) {
+            if let Some(&[rows, columns]) = shape(format!("{module}.weight"))
+                && rows != columns
+            {
+                seen.entry(text::split_leaf(module).0.into()).or_default()[usize::from(columns == outputs)] = true;
+            }
+        }
+        Self(seen)
+    }
+
+    /// Whether a square weight is `[in, out]`: as its siblings are, or else as `stated` in a base of one kind.
+    fn of(&self, module: &str, stated: bool) -> Option<bool> {
+        match self.0.get(text::split_leaf(module).0) {
+            Some(&[plain, transposed]) if plain != transposed && (transposed || !stated) => Some(transposed),
+            // With no other sign of a Conv1D, the setting is all that there is to go by.
+            _ => self.0.values().all(|seen| !seen[1]).then_some(stated),
+        }
     }
 }
 
@@ -229,6 +282,11 @@ fn surplus_prefix<'a>(
     ["", head].into_iter().find(|prefix| missing(prefix).is_none()).ok_or_else(|| {
         let key = format!("{}.weight", missing("").unwrap_or_default());
         let near = text::did_you_mean(&key, base.keys().map(String::as_str));
-        error!(Misfit, "the adapter changes {key}, which the base model lacks{near}")
+        let tied = "; a head that is tied to the embedding cannot be adapted apart from it, so save the base untied";
+        error!(
+            Misfit,
+            "the adapter changes {key}, which the base model lacks{}",
+            if key.ends_with("head.weight") { tied } else { &near }
+        )
     })
 }

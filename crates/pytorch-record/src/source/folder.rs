@@ -85,6 +85,10 @@ fn split(path: &str) -> (&str, &str) {
     path.rsplit_once('/').unwrap_or(("", path))
 }
 
+pub fn has_weight_extension(path: &str) -> bool {
+    path.rsplit_once('.').is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
+}
+
 pub fn is_index(path: &str) -> bool {
     path.ends_with(".json") && path.contains(".index.")
 }
@@ -108,8 +112,8 @@ fn model_name(path: &str) -> String {
 fn choose(names: &[String]) -> Result<&str> {
     let is_weights = |path: &&str| {
         let name = split(path).1;
-        let has_extension = name.rsplit_once('.').is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension));
-        name == dcp::METADATA || !name.starts_with('.') && !is_training_state(name) && (is_index(name) || has_extension)
+        name == dcp::METADATA
+            || !name.starts_with('.') && !is_training_state(name) && (is_index(name) || has_weight_extension(name))
     };
     let is_standard = |path: &&str| {
         let model = model_name(path);

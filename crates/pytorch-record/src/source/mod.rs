@@ -87,7 +87,10 @@ impl Location {
         if path.is_dir() || path.ends_with(dcp::METADATA) && path.exists() {
             return folder::open(open_folder(path)?);
         }
-        if !path.exists() && path.components().count() == 2 && !parent.exists() && path.is_relative() {
+        let is_like_a_repo = path.is_relative()
+            && path.components().count() == 2
+            && !folder::has_weight_extension(&path.to_string_lossy());
+        if is_like_a_repo && !parent.exists() {
             bail!(Io, "no such file or folder; for a model on the Hugging Face Hub, write hf://{}", path.display());
         }
         open_file(&Blob::open(path, true)?, Some(Arc::new(LocalFolder(parent.into()))))

@@ -189,7 +189,12 @@ impl<'a> Graph<'a> {
         self.spend(transient.len())?;
         let transient: HashSet<_> = transient.iter().map(|&buffer| pickle.string(buffer)).collect();
         state.extend(buffers.into_iter().filter(|buffer| !transient.contains(&name(buffer.0))));
-        state.extend(find("_packed_params"));
+        // Quantized layers keep their weights packed, in plain attributes.
+        state.extend(
+            attributes
+                .iter()
+                .filter(|entry| pickle.call(entry.1).is_some_and(|(class, _)| class == "torch.ScriptObject")),
+        );
         state.extend(modules);
         Ok(Some(state))
     }

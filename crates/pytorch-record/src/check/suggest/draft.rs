@@ -1,14 +1,17 @@
 //! Builds up a suggestion step by step, applying each rule before the next is worked out.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
+use rayon::prelude::*;
 
 use super::modules::{self, Module, Named};
-use super::rewrite::{self, Move, key_patterns};
+use super::rewrite::{self, Move, Renames, key_patterns};
 use super::{MOST_CHOICES, fused, pairing, words};
 use crate::check::Choice;
-use crate::check::hazards::block_of;
+use crate::check::hazards::{block_of, stored_in_parts};
 use crate::record::Record;
-use crate::remap::{Action, Compiled, Rule, Table, escape_pattern, escape_replacement};
+use crate::remap::{Action, Compiled, Rule, Step, Table, escape_pattern, escape_replacement};
 use crate::text;
 
 const FEW_RULES: usize = 14;
@@ -46,13 +49,30 @@ impl Draft<'_> {
         let is_allowed = |entry: &&crate::remap::Entry| {
             self.record.rules_that(|action| *action == Action::AllowUnused).any(|rule| rule.is_match(&entry.key))
         };
-        modules::gather(self.table.entries.iter().filter(|entry| !is_allowed(entry)).map(named))
+        let in_parts: HashSet<_> = self
+            .table
+            .keys()
+            .filter_map(stored_in_parts)
+            .filter(|part| !part.is_weight_norm)
+            .map(|part| part.module)
+            .collect();
+        let is_in_parts = |entry: &&crate::remap::Entry| {
+            !in_parts.is_empty() && entry.key.match_indices('.').any(|(dot, _)| in_parts.contains(&entry.key[..dot]))
+        };
+        modules::gather(
+            &self
+                .table
+                .entries
+                .iter()
+                .filter(|entry| !is_allowed(entry) && !is_in_parts(entry))
+                .map(named)
+                .collect::<Vec<_>>(),
+        )
     }
 
     /// Splits, renames, transposes and ties, in that order. `None` if the rules cannot be written.
     pub fn work_out(&mut self, wanted: &[Named]) -> Option<Vec<Choice>> {
-        let mut sources = self.modules();
-        let mut targets = modules::gather(wanted.iter().cloned());
+        let (mut sources, mut targets) = rayon::join(|| self.modules(), || modules::gather(wanted));
         modules::read_burn_norms(&sources, &mut targets);
         let (splits, mut choices) = fused::splits(&sources, &targets, &self.table);
         if !splits.is_empty() {
@@ -64,9 +84,10 @@ impl Draft<'_> {
             pairing.pairs.iter().map(|&(source, target)| (&sources[source], &targets[target])).collect();
         let moves: Vec<_> = pairs.iter().flat_map(|(source, target)| source.moves_to(target)).collect();
         let wanted_keys: HashSet<&str> = wanted.iter().map(|named| &*named.key).collect();
-        let before: Vec<_> = self.table.entries.iter().map(|entry| entry.key.clone()).collect();
+        let before = self.keys();
         self.rename_in_fewest_rules(&moves, &wanted_keys)?;
-        let renamed: HashMap<&str, &str> = before.iter().map(|key| &**key).zip(self.table.keys()).collect();
+        let renamed: HashMap<&str, &str> =
+            before.iter().map(|key| &**key).zip(self.table.keys()).filter(|_| !pairing.doubts.is_empty()).collect();
         for doubt in pairing.doubts.iter().take(MOST_CHOICES) {
             let answer = |candidate: &Vec<usize>| {
                 let moves = candidate
@@ -84,54 +105,49 @@ impl Draft<'_> {
         }
         choices.retain(|choice| !choice.answers.is_empty());
         self.transpose(&pairs)?;
-        self.tie(&sources, &targets, &pairing.pairs)?;
+        choices.extend(self.tie(&sources, &targets, &pairing.pairs)?);
         Some(choices)
     }
 
     /// Where blocks are renumbered and their fields renamed, doing one after the other adds the two counts of rules rather
     /// than multiplying them.
     fn rename_in_fewest_rules(&mut self, moves: &[Move<'_>], wanted: &HashSet<&str>) -> Option<()> {
-        let in_two_steps = |mut draft: Self| {
-            let halfway = |(from, to): &Move<'_>| match [from, to.as_str()].map(block_of) {
-                ["", _] | [_, ""] => (*from).to_owned(),
-                [old, new] => [new, &from[old.len()..]].concat(),
-            };
-            let first: Vec<_> = moves.iter().map(|step| (step.0, halfway(step))).collect();
-            let destinations: HashMap<&str, &str> = first.iter().map(|(from, to)| (*from, to.as_str())).collect();
-            let before = draft.table.clone();
-            draft.rename(&first, wanted)?;
-            before
-                .keys()
-                .zip(draft.table.keys())
-                .all(|(key, now)| destinations.get(key).is_none_or(|to| *to == now))
-                .then_some(())?;
-            draft.rename(
-                &first
-                    .iter()
-                    .zip(moves)
-                    .map(|((_, halfway), (_, to))| (halfway.as_str(), to.clone()))
-                    .collect::<Vec<_>>(),
-                wanted,
-            )?;
-            Some(draft)
-        };
-        let start = self.clone();
-        let is_direct = self.rename(moves, wanted).is_some();
-        if !is_direct || self.rules.len() - start.rules.len() > FEW_RULES {
-            match in_two_steps(start).filter(|draft| !is_direct || draft.rules.len() < self.rules.len()) {
-                Some(shorter) => *self = shorter,
-                None => is_direct.then_some(())?,
-            }
+        let keys = self.keys();
+        let direct = rewrite::renames(moves, &keys, wanted);
+        let count = direct.as_ref().map_or(usize::MAX, |direct| direct.rules.len());
+        let stepwise = (count > FEW_RULES).then(|| self.clone().rename_in_two_steps(moves, wanted)).flatten();
+        match stepwise.filter(|stepwise| stepwise.rules.len() - self.rules.len() < count) {
+            Some(shorter) => *self = shorter,
+            None => self.rename(&direct?, &keys)?,
         }
         Some(())
     }
 
-    fn rename(&mut self, moves: &[Move<'_>], wanted: &HashSet<&str>) -> Option<()> {
-        let before: Vec<_> = self.table.entries.iter().map(|entry| entry.key.clone()).collect();
-        let before: Vec<&str> = before.iter().map(|key| &**key).collect();
-        let renames = rewrite::renames(moves, &before, wanted)?;
+    fn rename_in_two_steps(mut self, moves: &[Move<'_>], wanted: &HashSet<&str>) -> Option<Self> {
+        let halfway = |(from, to): &Move<'_>| match [from, to.as_str()].map(block_of) {
+            ["", _] | [_, ""] => (*from).to_owned(),
+            [old, new] => [new, &from[old.len()..]].concat(),
+        };
+        let first: Vec<_> = moves.iter().map(|step| (step.0, halfway(step))).collect();
+        let second: Vec<_> =
+            first.iter().zip(moves).map(|((_, halfway), (_, to))| (halfway.as_str(), to.clone())).collect();
+        for moves in [&first, &second] {
+            let keys = self.keys();
+            // After a move that was left out, the second step would take another tensor.
+            let renames = rewrite::renames(moves, &keys, wanted).filter(|renames| renames.count() == moves.len())?;
+            self.rename(&renames, &keys)?;
+        }
+        Some(self)
+    }
+
+    fn keys(&self) -> Vec<Arc<str>> {
+        self.table.entries.iter().map(|entry| entry.key.clone()).collect()
+    }
+
+    /// Applies the rules to the table, whose keys are `keys`, and checks where every one ends.
+    fn rename(&mut self, renames: &Renames<'_>, keys: &[Arc<str>]) -> Option<()> {
         self.add(renames.rules.clone())?;
-        before.iter().zip(self.table.keys()).all(|(key, renamed)| renames.accepts(key, renamed)).then_some(())
+        keys.par_iter().zip(&self.table.entries).all(|(key, entry)| renames.accepts(key, &entry.key)).then_some(())
     }
 
     fn transpose(&mut self, pairs: &[(&Module, &Module)]) -> Option<()> {
@@ -154,7 +170,8 @@ impl Draft<'_> {
     }
 
     /// An output head that the file lacks shares the token embedding.
-    fn tie(&mut self, sources: &[Module], targets: &[Module], pairs: &[(usize, usize)]) -> Option<()> {
+    fn tie(&mut self, sources: &[Module], targets: &[Module], pairs: &[(usize, usize)]) -> Option<Vec<Choice>> {
+        let mut choices = Vec::new();
         let (paired_sources, paired_targets): (HashSet<usize>, HashSet<usize>) = pairs.iter().copied().unzip();
         let unpaired = |modules: &'_ [Module], paired: &HashSet<usize>| {
             (0..modules.len()).filter(|number| !paired.contains(number)).collect::<Vec<_>>()
@@ -178,11 +195,29 @@ impl Draft<'_> {
                 targets[target].shape == head.shape
                     && [&sources[source], &targets[target]].iter().any(|module| words::is_token_embedding(&module.path))
             };
-            if let [(_, embedding)] = pairs.iter().filter(is_embedding).collect::<Vec<_>>()[..] {
-                let pattern = format!("^{}$", escape_pattern(targets[*embedding].weight_key()));
-                self.add(vec![Rule::new(pattern, Action::Tie { to: escape_replacement(head.weight_key()) })])?;
+            let embeddings: Vec<_> = pairs
+                .iter()
+                .filter(is_embedding)
+                .map(|&(_, target)| targets[target].weight_key())
+                .take(MOST_CHOICES)
+                .collect();
+            let tie = |key: &&str| {
+                vec![Rule::new(
+                    format!("^{}$", escape_pattern(key)),
+                    Action::Tie { to: escape_replacement(head.weight_key()) },
+                )]
+            };
+            // An adapter may have trained the embedding apart from the head.
+            let is_adapted = |key: &str| self.table.get(key).is_some_and(|entry| entry.steps.contains(&Step::Lora));
+            match &embeddings[..] {
+                [] => {}
+                [only] if !is_adapted(only) => self.add(tie(only))?,
+                _ => choices.push(Choice {
+                    question: format!("does {} share one of these embeddings?", head.path),
+                    answers: embeddings.iter().map(tie).collect(),
+                }),
             }
         }
-        Some(())
+        Some(choices)
     }
 }

@@ -9,6 +9,10 @@ use crate::check::Choice;
 use crate::remap::{Action, Rule, Table, escape_replacement};
 use crate::text;
 
+/// The words of fused layers that hold one part after the other.
+const PLAIN_WORDS: [&str; 13] =
+    ["qkv", "Wqkv", "kv", "gate", "up", "proj", "in", "to", "c", "attn", "fused", "img", "txt"];
+
 /// Sibling target modules, in the order that they would be fused.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Parts<'a> {
@@ -63,10 +67,11 @@ pub fn splits(sources: &[Module], targets: &[Module], table: &Table) -> (Vec<Rul
                 Action::Split { into, dim: 0, sizes },
             ));
         }
-        // Under these names, each head's query, key and value usually lie together.
-        if first.last_name().contains("query_key_value") || first.last_name() == "wqkv" {
+        // Under other names, and in convolutions, each head's parts often lie together.
+        let is_plain = first.last_name().split('_').all(|word| PLAIN_WORDS.contains(&word)) && first.shape.len() == 2;
+        if !is_plain {
             let question = format!(
-                "does {} hold all queries, then all keys, then all values? Many of this name go head by head",
+                "does {} hold its parts one after the other? Many of this name go head by head",
                 first.family_name(family.len())
             );
             choices.push(Choice { question, answers: vec![own] });

@@ -56,7 +56,10 @@ pub fn families(modules: &[Module]) -> Vec<Family> {
             values.dedup();
             values
         };
-        let words = Words::new(&name.fill(str::to_owned, |place| name.numbers[place].to_string()));
+        let words = Words::of_module(
+            &name.fill(str::to_owned, |place| name.numbers[place].to_string()),
+            modules[members[0]].shape.len() == 2,
+        );
         Family { values: (0..name.numbers.len()).map(values).collect(), words, turn: None, members }
     };
     let mut families: Vec<_> = by_name.into_iter().map(family).collect();
@@ -141,6 +144,16 @@ impl Family {
         let reversed: Vec<_> = groups.iter().filter_map(reverse).collect();
         groups.extend(reversed);
         groups
+    }
+
+    /// Whether its members lie in repeated blocks, rather than once in the model or side by side in a list.
+    pub fn is_in_blocks(&self, modules: &[Module]) -> bool {
+        let holes = modules[self.members[0]]
+            .name
+            .template
+            .rsplit_once('.')
+            .map_or(0, |(parent, _)| parent.matches(Numbered::HOLE).count());
+        self.counters_from(0) > self.counters_from(holes)
     }
 
     /// How many of its numbers vary, from number `place` on.

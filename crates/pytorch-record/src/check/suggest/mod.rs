@@ -1,5 +1,6 @@
 //! Works out rules from names and shapes. A wrong rule loads cleanly, so what evidence cannot settle stays open.
 
+mod contest;
 mod draft;
 mod fused;
 mod groups;
@@ -15,6 +16,7 @@ use modules::Named;
 pub use rewrite::key_patterns;
 pub use words::{Role, role};
 
+use super::hazards::stored_in_parts;
 use super::{Choice, FaultKind, Plan, Scope, Slot, Target, fit};
 use crate::record::Record;
 use crate::remap::{Action, Rule, Table, escape_pattern};
@@ -53,7 +55,8 @@ pub fn fix(record: &Record, target: &Target, table: &Table, plan: &Plan) -> Fix 
     }
     let (mut fix, after) = best.map_or((Fix::default(), None), |(fix, after)| (fix, Some(after)));
     let after = after.as_ref().unwrap_or(plan);
-    if fix.choices.is_empty() {
+    // Exempting the parts of a weight that is stored in parts would load cleanly, and wrongly.
+    if fix.choices.is_empty() && !table.keys().any(|key| stored_in_parts(key).is_some()) {
         fix.choices.extend(exemptions(after));
     }
     fix.choices.extend(after.choices.iter().cloned());

@@ -17,6 +17,18 @@ const LEAVES: &[(Leaf, &[&str])] = &[
     (Leaf::Variance, &[".running_var", ".moving_variance", ".var", ".variance"]),
 ];
 
+/// Names whose numbers or words mean something else than they seem to.
+const IDIOMS: [(&str, &str); 8] = [
+    ("attn1", "self_attn"),
+    ("attn2", "cross_attn"),
+    ("h_to_4h", "ffn_up"),
+    ("4h_to_h", "ffn_down"),
+    ("wi_0", "gate"),
+    ("wi_1", "up"),
+    ("swiglu.linear_inner", "ffn.gate"),
+    ("swiglu.linear_outer", "ffn.up"),
+];
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Leaf {
     Weight,
@@ -28,7 +40,6 @@ enum Leaf {
     Other,
 }
 
-#[derive(Clone)]
 pub struct Named {
     pub key: String,
     pub shape: Dims,
@@ -62,8 +73,7 @@ fn take_apart(key: &str) -> (&str, Leaf) {
     found.unwrap_or((key, Leaf::Weight))
 }
 
-pub fn gather(keys: impl Iterator<Item = Named>) -> Vec<Module> {
-    let keys: Vec<_> = keys.collect();
+pub fn gather(keys: &[Named]) -> Vec<Module> {
     let mut modules = Vec::new();
     for mut group in text::group_by(keys.iter().map(|named| (take_apart(&named.key), named)), |((path, _), _)| *path) {
         group.sort_by_key(|((_, leaf), named)| (*leaf, !named.key.ends_with("weight")));
@@ -93,9 +103,7 @@ impl Module {
         if leaves.len() == 1 && main.key != path && !main.key.ends_with("weight") {
             name = text::child_key(&name, text::split_leaf(&main.key).1);
         }
-        for (numbered, worded) in
-            [("attn1", "self_attn"), ("attn2", "cross_attn"), ("h_to_4h", "ffn_up"), ("4h_to_h", "ffn_down")]
-        {
+        for (numbered, worded) in IDIOMS {
             if name.contains(numbered) {
                 name = name.replace(numbered, worded);
             }

@@ -5,14 +5,12 @@ use std::cmp::Reverse;
 
 use foldhash::{HashMap, HashSet};
 
+use super::contest::{Candidate, Contest, Doubt, MARGIN};
 use super::groups::{self, Family, Group, Ordinal};
 use super::modules::Module;
 use super::tree::Trees;
 use super::words::Place;
-use crate::text;
 
-/// By how much a pair must beat its rivals. A shared word is worth 2 or 3.
-const MARGIN: f32 = 1.0;
 const NEIGHBOURS: f32 = 2.5;
 const SAME_PLACE: f32 = 2.5;
 const SAME_TURN: f32 = 4.0;
@@ -22,19 +20,15 @@ const OTHER_BIAS: f32 = 2.5;
 const REVERSED: f32 = 1.5;
 /// Without a bias to show it, a transposition is believed only on the strength of words.
 const UNPROVEN_TRANSPOSITION: f32 = 5.5;
-const MOST_ROUNDS: usize = 32;
+/// Both lie in repeated blocks, or neither does.
+const SAME_LEVEL: f32 = 3.5;
+const MOST_ROUNDS: usize = 64;
 /// Bounds the time that a round can take.
 const MOST_CANDIDATE_MEMBERS: usize = 2_000_000;
 
 pub struct Pairing {
     pub pairs: Vec<(usize, usize)>,
     pub doubts: Vec<Doubt>,
-}
-
-/// Target modules, and the lists of sources that could each fill them.
-pub struct Doubt {
-    pub targets: Vec<usize>,
-    pub candidates: Vec<Vec<usize>>,
 }
 
 struct Side<'a> {
@@ -47,14 +41,6 @@ struct Pairer<'a> {
     sides: [Side<'a>; 2],
     trees: Trees,
     pairs: Vec<(usize, usize)>,
-}
-
-/// A source group and a target group with the same shapes in the same order.
-struct Candidate<'a> {
-    members: [&'a [usize]; 2],
-    score: f32,
-    /// Whether anything but elimination speaks for it, or the two sides have equally many of its shape.
-    is_credible: bool,
 }
 
 pub fn pair(sources: &[Module], targets: &[Module]) -> Pairing {
@@ -124,16 +110,8 @@ impl Pairer<'_> {
             families.iter().map(|family| family.groups(modules, is_free, side == 0)).collect::<Vec<_>>()
         });
         let Some(candidates) = self.candidates(&groups) else { return Vec::new() };
-        let mut suitors = [0, 1].map(|side| vec![Vec::new(); self.sides[side].modules.len()]);
-        for (number, candidate) in candidates.iter().enumerate() {
-            (0..2)
-                .for_each(|side| candidate.members[side].iter().for_each(|&module| suitors[side][module].push(number)));
-        }
-        let contest = Contest { candidates: &candidates, suitors };
-        let mut winners: Vec<_> = (0..candidates.len())
-            .filter(|&number| contest.is_won_by(number))
-            .map(|number| &candidates[number])
-            .collect();
+        let contest = Contest::new(&candidates, self.sides.each_ref().map(|side| side.modules.len()));
+        let mut winners = contest.winners();
         // Long runs of varied shapes are the surest, and decide which blocks belong together.
         winners
             .sort_by_cached_key(|winner| Reverse((winner.members[0].len(), self.distinct_shapes(winner.members[0]))));
@@ -150,11 +128,12 @@ impl Pairer<'_> {
         sources.iter().map(|&source| self.sides[0].modules[source].signature).collect::<HashSet<_>>().len()
     }
 
-    /// Whether a pairing would cross blocks that are paired otherwise, without shapes that prove it.
+    /// Whether a pairing would part siblings, or cross blocks that are paired otherwise, without shapes that prove it.
     fn are_apart(&self, [sources, targets]: [&[usize]; 2]) -> bool {
         let mut sample = sources.iter().zip(targets).step_by(sources.len().div_ceil(64));
-        sample.any(|(&source, &target)| self.trees.are_apart(source, target))
-            && (sources.len() == 1 || self.distinct_shapes(sources) < sources.len())
+        sample.clone().any(|(&source, &target)| self.trees.would_tear_siblings(source, target))
+            || sample.any(|(&source, &target)| self.trees.are_apart(source, target))
+                && (sources.len() == 1 || self.distinct_shapes(sources) < sources.len())
     }
 
     /// For each pair of families, its largest groups that suit each other. `None` if there are too many.
@@ -238,9 +217,12 @@ impl Pairer<'_> {
             );
         // Blocks of unequal number pair up only by their indices.
         let is_unordered = !is_balanced && order == 0.0 && groups.iter().any(|group| !group.ordinals.is_empty());
+        let [own_level, other_level] = [0, 1].map(|side| families[side].is_in_blocks(self.sides[side].modules));
         Some(Candidate {
             members,
-            score,
+            score: score + when(own_level == other_level, SAME_LEVEL),
+            is_of_vectors: self.sides[0].modules[members[0][0]].shape.len() < 2,
+            is_plausible: score >= 0.0,
             is_credible: (is_balanced || likeness + order > MARGIN)
                 && likeness + order.max(0.0) >= 0.0
                 && !is_unordered,
@@ -289,64 +271,5 @@ fn order_evidence(families: [&Family; 2], groups: [&Group; 2], is_balanced: bool
         [Some(place), None] => weigh(0, place),
         [None, Some(place)] => weigh(1, place),
         _ => 0.0,
-    }
-}
-
-struct Contest<'a> {
-    candidates: &'a [Candidate<'a>],
-    /// For each side and module, the candidates that want it.
-    suitors: [Vec<Vec<usize>>; 2],
-}
-
-impl Contest<'_> {
-    /// The candidates that want one of its modules on `side`, and are not clearly worse.
-    fn rivals(&self, number: usize, side: usize) -> impl Iterator<Item = &Candidate<'_>> {
-        let own = &self.candidates[number];
-        let suitors = own.members[side].iter().flat_map(move |&module| &self.suitors[side][module]);
-        suitors
-            .filter(move |&&other| other != number)
-            .map(|&other| &self.candidates[other])
-            .filter(|other| other.score > own.score - MARGIN)
-    }
-
-    /// It wins if it has no rivals on one side, and those on the other can do as well without it.
-    fn is_won_by(&self, number: usize) -> bool {
-        let own = &self.candidates[number];
-        let can_yield = |rival: &Candidate<'_>, side: usize| {
-            let mut alternatives =
-                self.suitors[1 - side][rival.members[1 - side][0]].iter().map(|&other| &self.candidates[other]);
-            rival.score < own.score + MARGIN
-                && alternatives.any(|other| {
-                    other.score >= rival.score - MARGIN / 4.0 && !own.members[side].contains(&other.members[side][0])
-                })
-        };
-        let is_clear = |side: usize| {
-            self.rivals(number, 1 - side).next().is_none()
-                && self.rivals(number, side).all(|rival| can_yield(rival, side))
-        };
-        own.is_credible && own.score >= 0.0 && (is_clear(0) || is_clear(1))
-    }
-
-    fn doubts(&self) -> Vec<Doubt> {
-        let mut plausible: Vec<_> = self.candidates.iter().filter(|candidate| candidate.score >= 0.0).collect();
-        plausible.sort_by(|a, b| {
-            (b.members[0].len(), b.score)
-                .partial_cmp(&(a.members[0].len(), a.score))
-                .unwrap_or(std::cmp::Ordering::Equal)
-        });
-        let mut asked = HashSet::default();
-        let mut doubts = Vec::new();
-        for group in text::group_by(plausible, |candidate| candidate.members[1]) {
-            let targets = group[0].members[1];
-            if targets.iter().all(|target| !asked.contains(target)) {
-                asked.extend(targets.iter().copied());
-                let close = group.iter().take(6).filter(|candidate| candidate.score > group[0].score - 2.0 * MARGIN);
-                doubts.push(Doubt {
-                    targets: targets.into(),
-                    candidates: close.map(|candidate| candidate.members[0].into()).collect(),
-                });
-            }
-        }
-        doubts
     }
 }

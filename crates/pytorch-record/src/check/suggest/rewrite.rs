@@ -1,8 +1,10 @@
 //! Turns a map from old keys to new ones into few, anchored, readable rules.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use rayon::prelude::*;
 use regex::Regex;
 
 use crate::remap::{Rule, Table, escape_pattern, escape_replacement};
@@ -47,6 +49,11 @@ enum Order {
 }
 
 impl Renames<'_> {
+    /// How many of the moves they make.
+    pub fn count(&self) -> usize {
+        self.goal.moves.len()
+    }
+
     pub fn accepts(&self, key: &str, renamed: &str) -> bool {
         self.goal.accepts(key, renamed)
     }
@@ -62,7 +69,8 @@ impl Goal<'_> {
     }
 }
 
-pub fn renames<'a>(moves: &'a [Move<'a>], keys: &[&'a str], wanted: &'a HashSet<&'a str>) -> Option<Renames<'a>> {
+pub fn renames<'a>(moves: &'a [Move<'a>], keys: &'a [Arc<str>], wanted: &'a HashSet<&'a str>) -> Option<Renames<'a>> {
+    let keys: &Vec<&str> = &keys.iter().map(|key| &**key).collect();
     let mut goal = Goal { moves: moves.iter().map(|(from, to)| (*from, to.as_str())).collect(), wanted };
     // A key cannot move onto one that stays.
     let present: HashSet<&str> = keys.iter().copied().collect();
@@ -75,7 +83,14 @@ pub fn renames<'a>(moves: &'a [Move<'a>], keys: &[&'a str], wanted: &'a HashSet<
     {
         blocked.iter().for_each(|from| _ = goal.moves.remove(from));
     }
-    let sketches = sketches(moves.iter().filter(|(from, to)| from != to && goal.moves.contains_key(from)));
+    let changes: Vec<_> = moves.iter().filter(|(from, to)| from != to && goal.moves.contains_key(from)).collect();
+    // Where only some blocks of a family move, a rule for any number would take the others along.
+    let rules =
+        [true, false].into_iter().find_map(|captures| from_sketches(sketches(&changes, captures), keys, &goal))?;
+    Some(Renames { rules, goal })
+}
+
+fn from_sketches<'a>(sketches: Vec<Sketch<'a>>, keys: &[&'a str], goal: &Goal<'_>) -> Option<Vec<Rule>> {
     let count = distinct_rules(&sketches, Order::Ascending).len();
     if count > MOST_RULES || count * keys.len() > MOST_KEYS_TIMES_RULES {
         return None;
@@ -83,32 +98,33 @@ pub fn renames<'a>(moves: &'a [Move<'a>], keys: &[&'a str], wanted: &'a HashSet<
     let mut trial = keys.to_vec();
     if count * trial.len() > FULL_TRIAL {
         let ends = |keys: &[&'a str]| [keys[0], keys[keys.len() - 1]];
-        let staying =
-            text::group_by(keys.iter().copied().filter(|key| goal.moves.get(key).is_none_or(|to| to == key)), |key| {
-                Numbered::new(key).template
-            });
+        let staying = keys.iter().copied().filter(|key| goal.moves.get(key).is_none_or(|to| to == key));
+        let staying = text::group_by(staying, |key| Numbered::new(key).template);
         trial = sketches.iter().map(|sketch| &sketch.keys).chain(&staying).flat_map(|keys| ends(keys)).collect();
     }
-    let rules = [Order::Ascending, Order::Descending, Order::Marked]
-        .into_iter()
-        .find_map(|order| refine(sketches.clone(), order, &trial, &goal))?;
-    Some(Renames { rules, goal })
+    let tried: HashSet<&str> = trial.iter().copied().collect();
+    let keys_of = |(number, sketch): (usize, &Sketch<'a>)| {
+        sketch.keys.iter().filter(|key| tried.contains(*key)).map(|&key| (key, number)).collect::<Vec<_>>()
+    };
+    let owner = sketches.iter().enumerate().flat_map(keys_of).collect();
+    let orders = [Order::Ascending, Order::Descending, Order::Marked];
+    orders.into_iter().find_map(|order| refine(sketches.clone(), order, (&trial, &owner), goal))
 }
 
 /// Rules that name whole modules, so that they touch nothing else.
 pub fn exact_renames(moves: &[Move<'_>]) -> Vec<Rule> {
-    let mut sketches = sketches(moves.iter());
+    let mut sketches = sketches(&moves.iter().collect::<Vec<_>>(), true);
     sketches.iter_mut().for_each(|sketch| sketch.dropped = sketch.dropped.min(1));
     distinct_rules(&sketches, Order::Ascending).into_iter().map(|group| sketches[group[0]].rule("")).collect()
 }
 
-/// Lengthens the rules that catch keys not meant for them, until none does.
-fn refine(mut sketches: Vec<Sketch<'_>>, order: Order, trial: &[&str], goal: &Goal<'_>) -> Option<Vec<Rule>> {
-    let owner: HashMap<&str, usize> = sketches
-        .iter()
-        .enumerate()
-        .flat_map(|(number, sketch)| sketch.keys.iter().map(move |&key| (key, number)))
-        .collect();
+/// Lengthens the rules that catch keys not meant for them, until none does. `owner` gives each key's sketch.
+fn refine(
+    mut sketches: Vec<Sketch<'_>>,
+    order: Order,
+    (trial, owner): (&[&str], &HashMap<&str, usize>),
+    goal: &Goal<'_>,
+) -> Option<Vec<Rule>> {
     let marker = if order == Order::Marked { MARKER } else { "" };
     let mut regexes = HashMap::<String, Regex>::default();
     loop {
@@ -169,11 +185,8 @@ fn distinct_rules(sketches: &[Sketch<'_>], order: Order) -> Vec<Vec<usize>> {
     groups
 }
 
-fn sketches<'a, 'b>(moves: impl Iterator<Item = &'b Move<'a>>) -> Vec<Sketch<'a>>
-where
-    'a: 'b,
-{
-    let parsed: Vec<_> = moves.map(|(from, to)| (*from, Numbered::new(from), Numbered::new(to))).collect();
+fn sketches<'a>(moves: &[&Move<'a>], captures: bool) -> Vec<Sketch<'a>> {
+    let parsed: Vec<_> = moves.par_iter().map(|(from, to)| (*from, Numbered::new(from), Numbered::new(to))).collect();
     let mut sketches = Vec::new();
     for family in text::group_by(&parsed, |(_, from, to)| (&from.template, &to.template)) {
         let (_, first_from, first_to) = family[0];
@@ -186,7 +199,7 @@ where
                     && !sources.contains(&Some(source))
                     && family.iter().all(|(_, from, to)| from.numbers[source] == to.numbers[place])
             };
-            sources.push((0..first_from.numbers.len()).find(is_copied));
+            sources.push((0..first_from.numbers.len()).filter(|_| captures).find(is_copied));
         }
         let literals = |name: &Numbered, is_captured: &dyn Fn(usize) -> bool| -> Vec<u32> {
             name.numbers
@@ -263,12 +276,12 @@ impl<'a> Sketch<'a> {
 
 /// Patterns, without anchors, for exactly these keys of a table, each with the replacement that gives its key back.
 pub fn cover(keys: &[&str], table: &Table) -> Vec<(String, String)> {
+    if keys.is_empty() {
+        return Vec::new();
+    }
     let chosen: HashSet<&str> = keys.iter().copied().collect();
-    let others: HashSet<String> = table
-        .keys()
-        .filter(|key| !keys.is_empty() && !chosen.contains(key))
-        .map(|key| Numbered::new(key).template)
-        .collect();
+    let others: HashSet<String> =
+        table.keys().filter(|key| !chosen.contains(key)).map(|key| Numbered::new(key).template).collect();
     let mut covers = Vec::new();
     for family in text::group_by(keys.iter().map(|key| Numbered::new(key)), |name| name.template.clone()) {
         let values = |place: usize| text::group_by(family.iter().map(|name| name.numbers[place]), |number| *number);

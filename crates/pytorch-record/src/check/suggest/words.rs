@@ -28,7 +28,7 @@ const MEANINGS: &[(&str, &str)] = &[
     ("down", "down outer"),
     ("attention", "attn att attention mha sa mhsa msa selfattn selfattention crossattn crossattention xattn"),
     ("cross", "cross crossattn crossattention xattn"),
-    ("ffn", "ffn ff mlp pwff feedforward intermediate"),
+    ("ffn", "ffn ff ffw mlp pwff feedforward intermediate"),
     ("norm", "norm ln bn gn layernorm layrnorm rmsnorm batchnorm groupnorm instancenorm normalization normalize rms"),
     ("embedding", "embed emb embd embedding embedder wte wpe"),
     ("token", "token tok word wte vocab shared"),
@@ -36,6 +36,10 @@ const MEANINGS: &[(&str, &str)] = &[
     ("type", "type segment seg"),
     ("head", "head lm classifier logit score unembed prediction predictor"),
     ("class", "cls class"),
+    ("mask", "mask"),
+    ("pad", "pad padding"),
+    ("actor", "actor policy pi"),
+    ("critic", "critic vf"),
     ("pooler", "pool pooler pooling"),
     ("conv", "conv convolution dwconv pwconv"),
     ("depthwise", "dw dwconv depthwise"),
@@ -45,7 +49,7 @@ const MEANINGS: &[(&str, &str)] = &[
     ("upsample", "upsample upsampler upsampling"),
     ("encoder", "encoder enc"),
     ("decoder", "decoder dec"),
-    ("text", "text txt language"),
+    ("text", "text txt language context"),
     ("vision", "vision visual image img"),
     ("audio", "audio speech"),
     ("time", "time timestep temb"),
@@ -60,13 +64,18 @@ const MEANINGS: &[(&str, &str)] = &[
 const GENERIC_WORDS: &str = "model module net network backbone transformer layer block h resblock stage body feature proj projection \
                              linear lin dense fc to c w self orig mod base main";
 
+/// Meanings that follow from others. Sharing one is no further evidence, but they can contradict each other.
+const IMPLIED: [&str; 5] = ["self attention", "first half", "second half", "early norm", "late norm"];
+
 /// A module has at most one meaning of each set, and sharing none costs this much.
 const EXCLUSIVE: &[(&[&str], f32)] = &[
     (&["query", "key", "value", "qkv", "out"], 9.0),
     (&["gate", "up", "gated up", "down"], 6.0),
     (&["token", "position", "type"], 6.0),
     (&["pooler", "head"], 4.0),
-    (&["encoder", "decoder"], 4.0),
+    (&["class", "mask", "pad"], 6.0),
+    (&["early norm", "late norm"], 3.5),
+    (&["first half", "second half"], 4.0),
     (&["text", "vision", "audio"], 4.0),
     (&["descending", "middle", "ascending"], 4.0),
     (&["attention", "ffn"], 2.0),
@@ -92,6 +101,7 @@ const PHRASES: &[(&str, &str)] = &[
     ("batch norm", "norm"),
     ("group norm", "norm"),
     ("token type", "type"),
+    ("macaron", "first"),
     ("cls token", "cls"),
     ("class token", "cls"),
 ];
@@ -174,7 +184,10 @@ pub fn fused_roles(path: &str) -> &'static [Role] {
     match Words::new(text::split_leaf(path).1) {
         words if words.has("qkv") => &[Role::Query, Role::Key, Role::Value],
         words if words.has("kv") => &[Role::Key, Role::Value],
-        words if words.has("gate") && words.has("up") => &[Role::Gate, Role::Up],
+        words if words.has("gate") && words.has("up") => match path.rfind("gate") < path.rfind("up") {
+            true => &[Role::Gate, Role::Up],
+            false => &[Role::Up, Role::Gate],
+        },
         _ => &[],
     }
 }
@@ -191,6 +204,12 @@ pub fn is_token_embedding(path: &str) -> bool {
 
 impl Words {
     pub fn new(path: &str) -> Self {
+        Self::of_module(path, true)
+    }
+
+    /// Only in the last name of a matrix do `up` and `down` mean the layers of a feed-forward. Elsewhere they mean the
+    /// halves of a U-Net, as `in` and `out` do before the first index.
+    pub fn of_module(path: &str, is_matrix: bool) -> Self {
         let template = Numbered::new(path).template;
         let segments: Vec<_> = template.split('.').collect();
         let is_index = |segment: &&str| segment.chars().eq([Numbered::HOLE]);
@@ -200,29 +219,35 @@ impl Words {
         let first_in_block = segments[..named].iter().position(is_index).unwrap_or(0);
         let (mut words, mut places) = (Self::default(), Vec::new());
         for (number, segment) in segments.iter().enumerate() {
-            for token in tokens(segment) {
-                let meanings = VOCABULARY.get(&*token).map_or(&[][..], Vec::as_slice);
+            let is_last = number + 1 >= named;
+            let tokens = tokens(segment);
+            // `image_to_token` and `token_to_image` have the same words.
+            words
+                .ordinary
+                .extend(tokens.array_windows().filter(|[_, word, _]| word == "to").map(|phrase| phrase.join(" ")));
+            for token in tokens {
+                let names_a_half =
+                    (token == "up" || token == "down") && !(is_matrix && is_last) || number < first_in_block;
+                let read = |&meaning: &&'static str| match meaning {
+                    "in" | "down" if names_a_half => "descending",
+                    "out" | "up" if names_a_half => "ascending",
+                    _ => meaning,
+                };
+                let meanings: Vec<_> = VOCABULARY.get(&*token).into_iter().flatten().map(read).collect();
                 if number >= first_local {
-                    words.local.extend(meanings);
-                    if let Some(place) = place(&token, meanings) {
+                    words.local.extend(&meanings);
+                    if let Some(place) = place(&token, &meanings) {
                         places.push(place);
-                        words.numbers_before_place =
-                            segments[..number].iter().map(|segment| segment.matches(Numbered::HOLE).count()).sum();
+                        words.numbers_before_place = segments[..number].concat().matches(Numbered::HOLE).count();
                     }
                 }
-                words.meanings.extend(meanings.iter().map(|&meaning| match meaning {
-                    // Before the first index these name the halves of a U-Net.
-                    "in" | "down" if number < first_in_block => "descending",
-                    "out" | "up" if number < first_in_block => "ascending",
-                    _ => meaning,
-                }));
                 if GENERIC_WORDS.split_whitespace().any(|word| word == token) {
                     words.generic.push(token);
                 } else if meanings.is_empty() {
-                    words.has_unknown_local_word |=
-                        number >= if first_local > 0 { first_local } else { named.saturating_sub(1) };
+                    words.has_unknown_local_word |= if first_local > 0 { number >= first_local } else { is_last };
                     words.ordinary.push(token);
                 }
+                words.meanings.extend(meanings);
             }
         }
         places.dedup();
@@ -231,9 +256,15 @@ impl Words {
             words.replace("out", "down");
             words.replace("in", "up");
         }
-        if words.has("attention") && !words.has("cross") {
-            words.meanings.push("self attention");
-        }
+        let time = words.norm_time().filter(|_| words.is_block_norm());
+        let implied = [
+            words.has("attention") && !words.has("cross"),
+            words.has("encoder") || words.has("descending"),
+            words.has("decoder") || words.has("ascending"),
+            matches!(time, Some(0..=10)),
+            matches!(time, Some(29..)),
+        ];
+        words.meanings.extend(IMPLIED.into_iter().zip(implied).filter_map(|(meaning, holds)| holds.then_some(meaning)));
         words.meanings.sort_unstable();
         words.meanings.dedup();
         for list in [&mut words.ordinary, &mut words.generic] {
@@ -295,7 +326,7 @@ impl Words {
                 (set.iter().any(|meaning| self.has(meaning)), set.iter().any(|meaning| other.has(meaning)));
             own && others && !set.iter().any(|meaning| self.has(meaning) && other.has(meaning))
         };
-        ROLE * self.meanings.iter().filter(|meaning| **meaning != "self attention" && other.has(meaning)).count() as f32
+        ROLE * self.meanings.iter().filter(|meaning| !IMPLIED.contains(meaning) && other.has(meaning)).count() as f32
             + ORDINARY * shared(&self.ordinary, &other.ordinary)
             + ABBREVIATION * abbreviated.count() as f32
             + (GENERIC * shared(&self.generic, &other.generic)).min(MOST_GENERIC)
