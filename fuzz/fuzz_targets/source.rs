@@ -2,7 +2,6 @@
 
 #![no_main]
 
-#[allow(dead_code)]
 mod exercise;
 
 libfuzzer_sys::fuzz_target!(|source: &[u8]| {

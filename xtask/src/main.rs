@@ -7,7 +7,8 @@ const USAGE: &str = "\
 cargo xtask gen-fixtures [GROUP...]   write tests/fixtures with the pinned PyTorch (needs Python 3.11)
 cargo xtask parity [--torch-save]     compare the five ports with PyTorch's outputs; the flag adds MiniLM from a torch.save
 cargo xtask parity --wgpu             compare MiniLM on a wgpu device
-cargo xtask bench [FILTER]            time this library against its peers";
+cargo xtask bench [FILTER]            time this library against its peers
+cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB";
 
 /// Scripts of `xtask/python`, in the order that they depend on each other.
 const FIXTURE_GROUPS: [&str; 7] = ["formats", "torchscript", "layers", "rules", "casts", "traces", "ports"];
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         ["parity", "--wgpu"] => {
             run(cargo().args(["run", "--bin", "parity", "--features", "pytorch-record-examples/wgpu"]))
         }
+        ["bench", "--scale"] => scale(),
         ["bench", filter @ ..] => bench(filter),
         _ => Err(format!("usage:\n{USAGE}\ngroups: {}", FIXTURE_GROUPS.join(", "))),
     };
@@ -55,6 +57,12 @@ fn bench(filter: &[&str]) -> Result {
     const BINARY: &str = "pytorch-record-bench";
     run(cargo().args(["build", "--bin", BINARY]))?;
     run(release(BINARY).arg("run").arg(target().join("bench")).arg(current_python()?).args(filter))
+}
+
+fn scale() -> Result {
+    run(cargo().args(["build", "--release", "--bin", "pytorch-record"]))?;
+    let (binary, data) = (target().join("release/pytorch-record"), target().join("scale"));
+    run(Command::new(current_python()?).arg("-B").args([root().join("xtask/python/scale.py"), binary, data]))
 }
 
 fn current_python() -> Result<PathBuf> {
