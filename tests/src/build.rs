@@ -47,6 +47,12 @@ pub fn torch_zip(object: &[u8], storage: &[u8]) -> Vec<u8> {
     )
 }
 
+/// Flips one bit where `bytes` first holds `content`.
+pub fn damage(bytes: &mut [u8], content: &[u8]) {
+    let position = bytes.windows(content.len()).position(|window| window == content).unwrap();
+    bytes[position] ^= 1;
+}
+
 pub fn text(text: &str) -> Vec<u8> {
     [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
 }

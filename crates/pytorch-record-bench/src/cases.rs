@@ -46,7 +46,7 @@ pub struct Case {
 pub const LOADERS: [Loader; 7] = [IntoBurn, IntoCandleTensors, IntoCandleModel, BurnStore, Candle, Torch, Floor];
 /// burn-store neither casts nor reads shards.
 const WITHOUT_BURN_STORE: &[Loader] = &[IntoBurn, IntoCandleTensors, IntoCandleModel, Candle, Torch, Floor];
-/// Candle refuses tensors that are neither row-major nor column-major.
+/// Candle refuses the legacy format, and tensors that are neither row-major nor column-major.
 const WITHOUT_CANDLE: &[Loader] = &[IntoBurn, IntoCandleTensors, IntoCandleModel, BurnStore, Torch, Floor];
 const RUST_ONLY: &[Loader] = &[IntoBurn, IntoCandleTensors, IntoCandleModel, BurnStore, Candle];
 const WITHOUT_MODEL: &[Loader] = &[IntoCandleTensors, Candle, Torch];
@@ -68,7 +68,7 @@ pub const CASES: &[Case] = &[
     Case { dtype: DType::F16, ..case("f32 to f16", "large.pt", LARGE, WITHOUT_BURN_STORE) },
     Case { dtype: DType::BF16, ..case("bf16 as it is", "large-bf16.pt", LARGE, &LOADERS) },
     Case { work: Work::LoadCold, ..case("cold cache", "large.pt", LARGE, &LOADERS) },
-    case("legacy", "large-legacy.pt", LARGE, &[IntoBurn, IntoCandleTensors, IntoCandleModel, BurnStore, Torch, Floor]),
+    case("legacy", "large-legacy.pt", LARGE, WITHOUT_CANDLE),
     case("4 shards", "shards", LARGE, WITHOUT_BURN_STORE),
     case("transposed", "large-transposed.pt", LARGE, &LOADERS),
     case("channels-last", "channels-last.pt", Convolutions { channels: 512, layers: 50 }, WITHOUT_CANDLE),

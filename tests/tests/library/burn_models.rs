@@ -146,8 +146,7 @@ fn parameters_that_share_an_id_take_one_tensor() {
 fn a_late_read_error_leaves_clones_as_they_were() {
     let mut bytes = std::fs::read(fixture("formats/state_dict/model.pt")).unwrap();
     let last = &Expected::of("formats/state_dict").tensors["3.weight"].bytes;
-    let position = bytes.windows(last.len()).position(|window| window == last).unwrap();
-    bytes[position] ^= 1;
+    build::damage(&mut bytes, last);
     let model = small_net(&Device::flex());
     refused(open(LoadArgs::from_bytes(bytes)).load_into(model.clone()), &["3.weight", "CRC"]);
     assert_eq!(floats(model.1.running_mean.value()), [0.0; 4]);

@@ -78,8 +78,7 @@ fn a_failed_request_counts_only_if_the_build_fails() {
 fn a_damaged_tensor_fails_the_load_even_as_a_probe() {
     let mut bytes = std::fs::read(fixture("layers/linear.pt")).unwrap();
     let bias = read_all(fixture("layers/linear.pt")).unwrap().remove("bias").unwrap().bytes;
-    let position = bytes.windows(bias.len()).position(|window| window == bias).unwrap();
-    bytes[position] ^= 1;
+    build::damage(&mut bytes, &bias);
     let args = LoadArgs::from_bytes(bytes);
     refused(model(args.clone(), |vb| Ok((vb.get((4, 4), "weight")?, vb.get(4, "bias").ok()))), &["bias", "CRC"]);
     assert!(model(args.with_allow_unused("bias"), |vb| vb.get((4, 4), "weight")).is_ok());

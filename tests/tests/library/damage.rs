@@ -53,8 +53,7 @@ fn any_flipped_byte_of_a_zip_is_refused_or_harmless() {
 #[test]
 fn damage_outside_a_view_is_found_unless_the_view_is_a_ranks_share() {
     let mut bytes = build::torch_zip(&build::view("Byte", 0, &[8], &[1]), b"halfHALF");
-    let position = bytes.windows(4).position(|window| window == b"HALF").unwrap();
-    bytes[position] ^= 1;
+    build::damage(&mut bytes, b"HALF");
     let args = LoadArgs::from_bytes(bytes);
     refused(read_all(args.clone().with_split("tensor", ["a", "b"], 0).with_drop("b")), &["CRC"]);
     assert_eq!(read_all(args.with_shard("", 0, 0, 2)).unwrap()["tensor"].bytes, b"half");

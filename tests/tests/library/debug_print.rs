@@ -63,8 +63,7 @@ fn it_is_printed_even_when_the_load_fails() {
 #[test]
 fn it_reads_no_tensor_data() {
     let mut bytes = build::torch_zip(&build::view("Byte", 0, &[7], &[1]), b"PAYLOAD");
-    let position = bytes.windows(7).position(|window| window == b"PAYLOAD").unwrap();
-    bytes[position] ^= 1;
+    build::damage(&mut bytes, b"PAYLOAD");
     assert_mentions(
         &captured(|output| drop(open(LoadArgs::from_bytes(bytes.clone()).with_debug_print_to(output)))),
         &["tensor  [7]"],

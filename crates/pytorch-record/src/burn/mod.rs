@@ -102,7 +102,7 @@ impl Record {
         survey: &Survey,
         requests: &[Request<'_>],
         devices: &[usize],
-        mut mappings: Option<Mappings>,
+        mappings: Option<Mappings>,
     ) -> Result<Vec<Flat>> {
         self.admit(requests.iter().map(|request| (request.key, &request.tensor)))?;
         let device = |number: usize| &survey.devices[devices[number]].device;
@@ -126,16 +126,12 @@ impl Record {
                 _ => Box::new(tensors::upload::<1, Int>(bytes, shape, burn_dtype, device(number))),
             }
         };
-        let mut flats = requests
-            .iter()
-            .enumerate()
-            .map(|(number, request)| {
-                Ok(mappings
-                    .as_mut()
-                    .map_or(Ok(None), |mappings| mappings.bytes(&request.tensor, request.dtype))?
-                    .map(|bytes| flat(number, bytes)))
-            })
-            .collect::<Result<Vec<_>>>()?;
+        let mut flats: Vec<Option<Flat>> = requests.iter().map(|_| None).collect();
+        if let Some(mut mappings) = mappings {
+            for (number, request) in requests.iter().enumerate() {
+                flats[number] = mappings.bytes(&request.tensor, request.dtype)?.map(|bytes| flat(number, bytes));
+            }
+        }
         let unread: Vec<_> = (0..requests.len()).filter(|&number| flats[number].is_none()).collect();
         Reader::run(|reader| {
             batch::read_overlapped(reader, requests, &unread, |buffers| {
@@ -167,8 +163,9 @@ fn requests<'a>(
         // Flex copies a transposed view in each forward pass over a batch of one, so only a mapping is worth that.
         let is_swapped =
             place.is_transposed && mappings.is_some_and(|mappings| mappings.can_map(&fill.tensor, fill.dtype));
-        let tensor = if place.is_transposed && !is_swapped { fill.tensor.transpose() } else { fill.tensor.clone() };
-        let (shape, is_turned) = (tensor.layout.shape.clone(), place.is_transposed && !is_swapped);
+        let is_turned = place.is_transposed && !is_swapped;
+        let tensor = if is_turned { fill.tensor.transpose() } else { fill.tensor.clone() };
+        let shape = tensor.layout.shape.clone();
         let request =
             *known.entry((fill.tensor.identity(), is_turned, fill.dtype, place.device)).or_insert_with(|| {
                 requests.push(Request { key: key(fill), tensor, dtype: fill.dtype });

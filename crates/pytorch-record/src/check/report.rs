@@ -158,8 +158,8 @@ impl Report {
     pub(crate) fn new(record: &Record, target: &Target, checked: &Checked<'_>) -> Self {
         let Checked { reading, plan, rivals } = checked;
         let mut top_level_key = reading.top_level_key.clone();
-        let (mut report, mut fix) =
-            (Self::without_suggestions(record, target, checked), suggest::fix(record, target, &reading.table, plan));
+        let mut report = Self::without_suggestions(record, target, checked);
+        let mut fix = suggest::fix(record, target, &reading.table, plan);
         fix.rules.splice(0..0, reading.rule());
         if !rivals.is_empty() {
             top_level_key = None;

@@ -54,25 +54,22 @@ impl<'a> Contest<'a> {
         winners.into_iter().filter(|winner| bar.is_none_or(|bar| winner.1 >= bar)).map(|winner| winner.0).collect()
     }
 
-    /// The candidates that want one of its modules on `side`, and are not clearly worse.
-    fn rivals(&self, number: usize, side: usize) -> impl Iterator<Item = &Candidate<'_>> {
-        let own = &self.candidates[number];
-        let suitors = own.members[side].iter().flat_map(move |&module| &self.suitors[side][module]);
-        suitors
-            .filter(move |&&other| other != number)
-            .map(|&other| &self.candidates[other])
-            .filter(|other| other.score > own.score - MARGIN)
+    /// The other candidates that want one of its modules on `side`.
+    fn opponents(&self, number: usize, side: usize) -> impl Iterator<Item = &Candidate<'_>> {
+        let suitors = self.candidates[number].members[side].iter().flat_map(move |&module| &self.suitors[side][module]);
+        suitors.filter(move |&&other| other != number).map(|&other| &self.candidates[other])
     }
 
-    /// By how much it beats the best of all that want one of its modules.
-    fn lead(&self, number: usize) -> f32 {
+    /// The opponents that are not clearly worse.
+    fn rivals(&self, number: usize, side: usize) -> impl Iterator<Item = &Candidate<'_>> {
         let own = &self.candidates[number];
-        let suitors =
-            (0..2).flat_map(|side| own.members[side].iter().flat_map(move |&module| &self.suitors[side][module]));
-        suitors
-            .filter(|&&other| other != number)
-            .map(|&other| own.score - self.candidates[other].score)
-            .fold(f32::INFINITY, f32::min)
+        self.opponents(number, side).filter(|other| other.score > own.score - MARGIN)
+    }
+
+    /// By how much it beats its best opponent.
+    fn lead(&self, number: usize) -> f32 {
+        let opponents = (0..2).flat_map(|side| self.opponents(number, side));
+        opponents.map(|other| self.candidates[number].score - other.score).fold(f32::INFINITY, f32::min)
     }
 
     /// It wins if it has no rivals on one side, and those on the other can do as well without it.

@@ -108,7 +108,7 @@ fn from_sketches<'a>(sketches: Vec<Sketch<'a>>, keys: &[&'a str], goal: &Goal<'_
     };
     let owner = sketches.iter().enumerate().flat_map(keys_of).collect();
     let orders = [Order::Ascending, Order::Descending, Order::Marked];
-    orders.into_iter().find_map(|order| refine(sketches.clone(), order, (&trial, &owner), goal))
+    orders.into_iter().find_map(|order| refine(sketches.clone(), order, &trial, &owner, goal))
 }
 
 /// Rules that name whole modules, so that they touch nothing else.
@@ -122,7 +122,8 @@ pub fn exact_renames(moves: &[Move<'_>]) -> Vec<Rule> {
 fn refine(
     mut sketches: Vec<Sketch<'_>>,
     order: Order,
-    (trial, owner): (&[&str], &HashMap<&str, usize>),
+    trial: &[&str],
+    owner: &HashMap<&str, usize>,
     goal: &Goal<'_>,
 ) -> Option<Vec<Rule>> {
     let marker = if order == Order::Marked { MARKER } else { "" };
