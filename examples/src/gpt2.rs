@@ -31,12 +31,30 @@ pub struct Gpt2 {
 
 pub fn load(source: &str, device: &Device) -> Result<(Gpt2, Tokenizer)> {
     let args = LoadArgs::new(source)
-        .with_key_remap(r"^transformer\.h\.(\d+)\.attn\.c_attn\.weight$", "layers.${1}.self_attn.in_proj_weight")
-        .with_key_remap(r"^transformer\.h\.(\d+)\.attn\.c_attn\.bias$", "layers.${1}.self_attn.in_proj_bias")
-        .with_key_remap(r"^transformer\.h\.(\d+)\.attn\.c_proj\.", "layers.${1}.self_attn.out_proj.")
-        .with_key_remap(r"^transformer\.h\.(\d+)\.mlp\.c_fc\.", "layers.${1}.linear1.")
-        .with_key_remap(r"^transformer\.h\.(\d+)\.mlp\.c_proj\.", "layers.${1}.linear2.")
-        .with_key_remap(r"^transformer\.h\.(\d+)\.ln_(\d+)\.", "layers.${1}.norm${2}.")
+        .with_key_remap(
+            r"^transformer\.h\.(\d+)\.attn\.c_attn\.weight$",
+            "layers.${1}.self_attn.in_proj_weight",
+        )
+        .with_key_remap(
+            r"^transformer\.h\.(\d+)\.attn\.c_attn\.bias$",
+            "layers.${1}.self_attn.in_proj_bias",
+        )
+        .with_key_remap(
+            r"^transformer\.h\.(\d+)\.attn\.c_proj\.",
+            "layers.${1}.self_attn.out_proj.",
+        )
+        .with_key_remap(
+            r"^transformer\.h\.(\d+)\.mlp\.c_fc\.",
+            "layers.${1}.linear1.",
+        )
+        .with_key_remap(
+            r"^transformer\.h\.(\d+)\.mlp\.c_proj\.",
+            "layers.${1}.linear2.",
+        )
+        .with_key_remap(
+            r"^transformer\.h\.(\d+)\.ln_(\d+)\.",
+            "layers.${1}.norm${2}.",
+        )
         .with_key_remap(r"^transformer\.ln_f\.", "norm.")
         .with_key_remap(r"^transformer\.wpe\.", "positions.")
         .with_key_remap(r"^transformer\.wte\.", "tokens.")
@@ -59,9 +77,13 @@ impl Gpt2 {
         Self {
             tokens: EmbeddingConfig::new(config.vocab_size, width).init(device),
             positions: EmbeddingConfig::new(config.n_positions, width).init(device),
-            layers: (0..config.n_layer).map(|_| TransformerEncoderLayer::new(&layer, device)).collect(),
+            layers: (0..config.n_layer)
+                .map(|_| TransformerEncoderLayer::new(&layer, device))
+                .collect(),
             norm: LayerNormConfig::new(width).init(device),
-            head: LinearConfig::new(width, config.vocab_size).with_bias(false).init(device),
+            head: LinearConfig::new(width, config.vocab_size)
+                .with_bias(false)
+                .init(device),
         }
     }
 
@@ -70,9 +92,15 @@ impl Gpt2 {
         let ([batch, length], device) = (ids.dims(), ids.device());
         let mask = generate_autoregressive_mask(batch, length, &device);
         let positions = Tensor::arange(0..length as i64, &device).unsqueeze();
-        let mut x = trace.check("transformer.drop", self.tokens.forward(ids) + self.positions.forward(positions));
+        let mut x = trace.check(
+            "transformer.drop",
+            self.tokens.forward(ids) + self.positions.forward(positions),
+        );
         for (number, layer) in self.layers.iter().enumerate() {
-            x = trace.check(format_args!("transformer.h.{number}"), layer.forward(x, None, Some(mask.clone())));
+            x = trace.check(
+                format_args!("transformer.h.{number}"),
+                layer.forward(x, None, Some(mask.clone())),
+            );
         }
         let x = trace.check("transformer.ln_f", self.norm.forward(x));
         self.head.forward(x.narrow(1, length - 1, 1).squeeze_dim(1))

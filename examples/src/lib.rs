@@ -15,7 +15,9 @@ use tokenizers::Tokenizer;
 
 /// A file of `examples/assets`.
 pub fn asset(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("assets").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("assets")
+        .join(name)
 }
 
 /// A JSON file beside the weights.
@@ -28,7 +30,11 @@ pub fn tokenizer(record: &Record) -> Result<Tokenizer> {
 }
 
 pub fn encode(tokenizer: &Tokenizer, text: &str) -> Result<Vec<u32>> {
-    Ok(tokenizer.encode(text, true).map_err(anyhow::Error::msg)?.get_ids().to_vec())
+    Ok(tokenizer
+        .encode(text, true)
+        .map_err(anyhow::Error::msg)?
+        .get_ids()
+        .to_vec())
 }
 
 /// A batch of one sequence.
@@ -46,10 +52,15 @@ pub fn continue_greedily(
 ) -> Result<String> {
     let start = ids.len();
     while ids.len() < start + most && (ids.len() == start || ids.last() != Some(&end)) {
-        let best = (0..).zip(logits(&ids)?).max_by(|a, b| a.1.total_cmp(&b.1)).context("no logits")?;
+        let best = (0..)
+            .zip(logits(&ids)?)
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .context("no logits")?;
         ids.push(best.0);
     }
-    tokenizer.decode(&ids[start..], true).map_err(anyhow::Error::msg)
+    tokenizer
+        .decode(&ids[start..], true)
+        .map_err(anyhow::Error::msg)
 }
 
 /// An example's command line: `[--source PATH] [WORD...]`.

@@ -56,14 +56,35 @@ pub struct Cache(Vec<Option<[Tensor<4>; 2]>>);
 
 pub fn load(source: &str, device: &Device) -> Result<(SmolLm, Tokenizer)> {
     let args = LoadArgs::new(source)
-        .with_key_remap(r"^model\.layers\.(\d+)\.mlp\.down_proj\.", "layers.${1}.down.")
-        .with_key_remap(r"^model\.layers\.(\d+)\.self_attn\.k_proj\.", "layers.${1}.attention.key.")
-        .with_key_remap(r"^model\.layers\.(\d+)\.self_attn\.o_proj\.", "layers.${1}.attention.output.")
-        .with_key_remap(r"^model\.layers\.(\d+)\.self_attn\.q_proj\.", "layers.${1}.attention.query.")
-        .with_key_remap(r"^model\.layers\.(\d+)\.self_attn\.v_proj\.", "layers.${1}.attention.value.")
+        .with_key_remap(
+            r"^model\.layers\.(\d+)\.mlp\.down_proj\.",
+            "layers.${1}.down.",
+        )
+        .with_key_remap(
+            r"^model\.layers\.(\d+)\.self_attn\.k_proj\.",
+            "layers.${1}.attention.key.",
+        )
+        .with_key_remap(
+            r"^model\.layers\.(\d+)\.self_attn\.o_proj\.",
+            "layers.${1}.attention.output.",
+        )
+        .with_key_remap(
+            r"^model\.layers\.(\d+)\.self_attn\.q_proj\.",
+            "layers.${1}.attention.query.",
+        )
+        .with_key_remap(
+            r"^model\.layers\.(\d+)\.self_attn\.v_proj\.",
+            "layers.${1}.attention.value.",
+        )
         .with_key_remap(r"^model\.layers\.(\d+)\.mlp\.", "layers.${1}.swiglu.")
-        .with_key_remap(r"^model\.layers\.(\d+)\.input_layernorm\.", "layers.${1}.attention_norm.")
-        .with_key_remap(r"^model\.layers\.(\d+)\.post_attention_layernorm\.", "layers.${1}.ffn_norm.")
+        .with_key_remap(
+            r"^model\.layers\.(\d+)\.input_layernorm\.",
+            "layers.${1}.attention_norm.",
+        )
+        .with_key_remap(
+            r"^model\.layers\.(\d+)\.post_attention_layernorm\.",
+            "layers.${1}.ffn_norm.",
+        )
         .with_key_remap(r"^model\.embed_tokens\.", "tokens.")
         .with_key_remap(r"^model\.", "")
         .with_tie(r"^tokens\.weight$", "head.weight")
@@ -76,14 +97,24 @@ pub fn load(source: &str, device: &Device) -> Result<(SmolLm, Tokenizer)> {
 /// A question in the model's chat format.
 pub fn chat(question: &str) -> String {
     let system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face";
-    format!("<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+    format!(
+        "<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    )
 }
 
 impl SmolLm {
     fn new(config: &Config, device: &Device) -> Self {
         let (width, shared_width) = (config.hidden_size, config.num_key_value_heads * HEAD_DIM);
-        let linear = |inputs, outputs| LinearConfig::new(inputs, outputs).with_bias(false).init(device);
-        let norm = || RmsNormConfig::new(width).with_epsilon(config.rms_norm_eps).init(device);
+        let linear = |inputs, outputs| {
+            LinearConfig::new(inputs, outputs)
+                .with_bias(false)
+                .init(device)
+        };
+        let norm = || {
+            RmsNormConfig::new(width)
+                .with_epsilon(config.rms_norm_eps)
+                .init(device)
+        };
         let layer = |_| Layer {
             attention_norm: norm(),
             attention: Attention {
@@ -101,7 +132,9 @@ impl SmolLm {
             layers: (0..config.num_hidden_layers).map(layer).collect(),
             norm: norm(),
             head: linear(width, config.vocab_size),
-            rotary: RotaryEncodingConfig::new(LONGEST_TEXT, HEAD_DIM).with_theta(config.rope_theta).init(device),
+            rotary: RotaryEncodingConfig::new(LONGEST_TEXT, HEAD_DIM)
+                .with_theta(config.rope_theta)
+                .init(device),
         }
     }
 
@@ -111,20 +144,41 @@ impl SmolLm {
         cache.0.resize(self.layers.len(), None);
         let mut x = self.tokens.forward(ids);
         for (number, (layer, past)) in self.layers.iter().zip(&mut cache.0).enumerate() {
-            let attended = layer.attention.forward(layer.attention_norm.forward(x.clone()), &self.rotary, past);
+            let attended = layer.attention.forward(
+                layer.attention_norm.forward(x.clone()),
+                &self.rotary,
+                past,
+            );
             x = x + trace.check(format_args!("model.layers.{number}.self_attn"), attended);
-            let fed = layer.down.forward(layer.swiglu.forward(layer.ffn_norm.forward(x.clone())));
+            let fed = layer
+                .down
+                .forward(layer.swiglu.forward(layer.ffn_norm.forward(x.clone())));
             x = trace.check(format_args!("model.layers.{number}"), x + fed);
         }
-        self.head.forward(trace.check("model.norm", self.norm.forward(x)).narrow(1, length - 1, 1).squeeze_dim(1))
+        self.head.forward(
+            trace
+                .check("model.norm", self.norm.forward(x))
+                .narrow(1, length - 1, 1)
+                .squeeze_dim(1),
+        )
     }
 }
 
 impl Attention {
-    fn forward(&self, x: Tensor<3>, rotary: &RotaryEncoding, past: &mut Option<[Tensor<4>; 2]>) -> Tensor<3> {
+    fn forward(
+        &self,
+        x: Tensor<3>,
+        rotary: &RotaryEncoding,
+        past: &mut Option<[Tensor<4>; 2]>,
+    ) -> Tensor<3> {
         let [batch, length, width] = x.dims();
         let start = past.as_ref().map_or(0, |[keys, _]| keys.dims()[2]);
-        let heads = |layer: &Linear| layer.forward(x.clone()).reshape([0, 0, -1, HEAD_DIM as i64]).swap_dims(1, 2);
+        let heads = |layer: &Linear| {
+            layer
+                .forward(x.clone())
+                .reshape([0, 0, -1, HEAD_DIM as i64])
+                .swap_dims(1, 2)
+        };
         let queries = rotary.apply(heads(&self.query), start);
         let mut seen = [rotary.apply(heads(&self.key), start), heads(&self.value)];
         if let Some(past) = past {
@@ -133,10 +187,21 @@ impl Attention {
         *past = Some(seen.clone());
         // Each key and value head serves a group of query heads.
         let group = queries.dims()[1] / seen[0].dims()[1];
-        let [keys, values] = seen.map(|shared| shared.unsqueeze_dim::<5>(2).repeat_dim(2, group).flatten::<4>(1, 2));
+        let [keys, values] = seen.map(|shared| {
+            shared
+                .unsqueeze_dim::<5>(2)
+                .repeat_dim(2, group)
+                .flatten::<4>(1, 2)
+        });
         let scores = queries.matmul(keys.transpose()) / (HEAD_DIM as f32).sqrt();
-        let future = Tensor::<2, Bool>::tril_mask([length, start + length], start as i64, &x.device());
+        let future =
+            Tensor::<2, Bool>::tril_mask([length, start + length], start as i64, &x.device());
         let weights = softmax(scores.mask_fill(future.unsqueeze(), f32::NEG_INFINITY), 3);
-        self.output.forward(weights.matmul(values).swap_dims(1, 2).reshape([batch, length, width]))
+        self.output.forward(
+            weights
+                .matmul(values)
+                .swap_dims(1, 2)
+                .reshape([batch, length, width]),
+        )
     }
 }

@@ -17,22 +17,35 @@ pub fn safetensors<K: AsRef<str>>(tensors: impl IntoIterator<Item = (K, Values)>
         _ => serde_json::from_value(dtype.to_string().to_uppercase().into()).unwrap(),
     };
     let views = tensors.iter().map(|(key, values)| {
-        (key.as_ref(), TensorView::new(name(values.dtype), values.shape.clone(), &values.bytes).unwrap())
+        (
+            key.as_ref(),
+            TensorView::new(name(values.dtype), values.shape.clone(), &values.bytes).unwrap(),
+        )
     });
     safetensors::serialize(views, None).unwrap()
 }
 
 /// A source of f32 tensors that all differ.
-pub fn shapes<K: AsRef<str>, S: AsRef<[usize]>>(tensors: impl IntoIterator<Item = (K, S)>) -> LoadArgs {
+pub fn shapes<K: AsRef<str>, S: AsRef<[usize]>>(
+    tensors: impl IntoIterator<Item = (K, S)>,
+) -> LoadArgs {
     LoadArgs::from_bytes(safetensors(
-        tensors.into_iter().zip(0..).map(|((key, shape), n)| (key, Values::counting(shape.as_ref(), 1000 * n))),
+        tensors
+            .into_iter()
+            .zip(0..)
+            .map(|((key, shape), n)| (key, Values::counting(shape.as_ref(), 1000 * n))),
     ))
 }
 
 pub fn zip(entries: &[(&str, &[u8])], method: CompressionMethod) -> Vec<u8> {
     let mut writer = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (name, data) in entries {
-        writer.start_file(*name, SimpleFileOptions::default().compression_method(method)).unwrap();
+        writer
+            .start_file(
+                *name,
+                SimpleFileOptions::default().compression_method(method),
+            )
+            .unwrap();
         writer.write_all(data).unwrap();
     }
     writer.finish().unwrap().into_inner()
@@ -42,30 +55,60 @@ pub fn zip(entries: &[(&str, &[u8])], method: CompressionMethod) -> Vec<u8> {
 pub fn torch_zip(object: &[u8], storage: &[u8]) -> Vec<u8> {
     let pickle = [b"\x80\x02", object, b"."].concat();
     zip(
-        &[("archive/data.pkl", &pickle), ("archive/data/0", storage), ("archive/version", b"3\n")],
+        &[
+            ("archive/data.pkl", &pickle),
+            ("archive/data/0", storage),
+            ("archive/version", b"3\n"),
+        ],
         CompressionMethod::STORE,
     )
 }
 
 /// Flips one bit where `bytes` first holds `content`.
 pub fn damage(bytes: &mut [u8], content: &[u8]) {
-    let position = bytes.windows(content.len()).position(|window| window == content).unwrap();
+    let position = bytes
+        .windows(content.len())
+        .position(|window| window == content)
+        .unwrap();
     bytes[position] ^= 1;
 }
 
 pub fn text(text: &str) -> Vec<u8> {
-    [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
+    [
+        b"X",
+        &(text.len() as u32).to_le_bytes()[..],
+        text.as_bytes(),
+    ]
+    .concat()
 }
 
 pub fn dict(items: &[(&str, &[u8])]) -> Vec<u8> {
-    [b"}(".to_vec(), items.iter().flat_map(|(key, value)| [&text(key), *value].concat()).collect(), b"u".to_vec()]
-        .concat()
+    [
+        b"}(".to_vec(),
+        items
+            .iter()
+            .flat_map(|(key, value)| [&text(key), *value].concat())
+            .collect(),
+        b"u".to_vec(),
+    ]
+    .concat()
 }
 
 /// A view of the storage `0`, whose class is `torch.<class>Storage`.
 pub fn view(class: &str, offset: usize, shape: &[usize], strides: &[usize]) -> Vec<u8> {
-    let tuple = |dims: &[usize]| format!("({}t", dims.iter().map(|dim| format!("I{dim}\n")).collect::<String>());
+    let tuple = |dims: &[usize]| {
+        format!(
+            "({}t",
+            dims.iter()
+                .map(|dim| format!("I{dim}\n"))
+                .collect::<String>()
+        )
+    };
     let storage = format!("(Vstorage\nctorch\n{class}Storage\nV0\nVcpu\nI0\ntQ");
-    format!("ctorch._utils\n_rebuild_tensor_v2\n({storage}I{offset}\n{}{}I00\n}}tR", tuple(shape), tuple(strides))
-        .into_bytes()
+    format!(
+        "ctorch._utils\n_rebuild_tensor_v2\n({storage}I{offset}\n{}{}I00\n}}tR",
+        tuple(shape),
+        tuple(strides)
+    )
+    .into_bytes()
 }

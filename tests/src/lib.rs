@@ -19,7 +19,9 @@ use pytorch_record::{DType, Error, LoadArgs, PyTorchFileRecorder, Record, Record
 struct Manual;
 
 pub fn fixture(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(path)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("fixtures")
+        .join(path)
 }
 
 pub fn json<T: serde::de::DeserializeOwned>(path: &str) -> T {
@@ -32,26 +34,40 @@ pub fn open(args: impl Into<LoadArgs>) -> Record {
 
 /// Opens a source and reads all of it.
 pub fn read_all(args: impl Into<LoadArgs>) -> Result<BTreeMap<String, Values>, Error> {
-    PyTorchFileRecorder::load(args)?.tensors().map(|tensor| Ok((tensor.key().into(), Values::read(tensor)?))).collect()
+    PyTorchFileRecorder::load(args)?
+        .tensors()
+        .map(|tensor| Ok((tensor.key().into(), Values::read(tensor)?)))
+        .collect()
 }
 
 /// Asserts a failure whose message holds each of `phrases`, and returns the message.
 #[track_caller]
 pub fn refused<T>(outcome: Result<T, Error>, phrases: &[&str]) -> String {
-    let message = outcome.err().unwrap_or_else(|| panic!("it succeeded; expected {phrases:?}")).to_string();
+    let message = outcome
+        .err()
+        .unwrap_or_else(|| panic!("it succeeded; expected {phrases:?}"))
+        .to_string();
     assert_mentions(&message, phrases);
     message
 }
 
 #[track_caller]
 pub fn assert_mentions(text: &str, phrases: &[&str]) {
-    phrases.iter().for_each(|phrase| assert!(text.contains(phrase), "`{phrase}` is not in:\n{text}"));
+    phrases
+        .iter()
+        .for_each(|phrase| assert!(text.contains(phrase), "`{phrase}` is not in:\n{text}"));
 }
 
 #[track_caller]
 pub fn assert_close(actual: &[f32], expected: &[f32], what: &str) {
     assert_eq!(actual.len(), expected.len(), "{what}");
-    assert!(actual.iter().zip(expected).all(|(a, b)| (a - b).abs() <= 1e-5), "{what}:\n{actual:?}\n{expected:?}");
+    assert!(
+        actual
+            .iter()
+            .zip(expected)
+            .all(|(a, b)| (a - b).abs() <= 1e-5),
+        "{what}:\n{actual:?}\n{expected:?}"
+    );
 }
 
 pub fn floats<const D: usize>(tensor: Tensor<D>) -> Vec<f32> {
@@ -94,18 +110,29 @@ impl From<(DType, Vec<usize>, String)> for Values {
         Self {
             dtype,
             shape,
-            bytes: (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap()).collect(),
+            bytes: (0..hex.len())
+                .step_by(2)
+                .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())
+                .collect(),
         }
     }
 }
 
 impl Values {
     pub fn read(tensor: RecordTensor<'_>) -> Result<Self, Error> {
-        Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().into(), bytes: tensor.to_bytes()? })
+        Ok(Self {
+            dtype: tensor.dtype(),
+            shape: tensor.shape().into(),
+            bytes: tensor.to_bytes()?,
+        })
     }
 
     pub fn new<T: bytemuck::Pod>(dtype: DType, shape: &[usize], elements: &[T]) -> Self {
-        Self { dtype, shape: shape.into(), bytes: bytemuck::cast_slice(elements).into() }
+        Self {
+            dtype,
+            shape: shape.into(),
+            bytes: bytemuck::cast_slice(elements).into(),
+        }
     }
 
     /// `start`, `start + 1` and so on, as f32.
@@ -113,7 +140,9 @@ impl Values {
         Self::new(
             DType::F32,
             shape,
-            &(start..start + shape.iter().product::<usize>()).map(|n| n as f32).collect::<Vec<_>>(),
+            &(start..start + shape.iter().product::<usize>())
+                .map(|n| n as f32)
+                .collect::<Vec<_>>(),
         )
     }
 
@@ -123,6 +152,9 @@ impl Values {
     }
 
     pub fn burn<const D: usize>(&self) -> Tensor<D> {
-        Tensor::from_data(TensorData::new(self.floats(), self.shape.clone()), &Device::flex())
+        Tensor::from_data(
+            TensorData::new(self.floats(), self.shape.clone()),
+            &Device::flex(),
+        )
     }
 }

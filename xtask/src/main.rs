@@ -11,7 +11,15 @@ cargo xtask bench [FILTER]            time this library against its peers
 cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB";
 
 /// Scripts of `xtask/python`, in the order that they depend on each other.
-const FIXTURE_GROUPS: [&str; 7] = ["formats", "torchscript", "layers", "rules", "casts", "traces", "ports"];
+const FIXTURE_GROUPS: [&str; 7] = [
+    "formats",
+    "torchscript",
+    "layers",
+    "rules",
+    "casts",
+    "traces",
+    "ports",
+];
 
 type Result<T = ()> = std::result::Result<T, String>;
 
@@ -19,19 +27,30 @@ fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     let outcome = match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["gen-fixtures"] => gen_fixtures(&FIXTURE_GROUPS),
-        ["gen-fixtures", groups @ ..] if groups.iter().all(|group| FIXTURE_GROUPS.contains(group)) => {
+        ["gen-fixtures", groups @ ..]
+            if groups.iter().all(|group| FIXTURE_GROUPS.contains(group)) =>
+        {
             gen_fixtures(groups)
         }
         ["parity"] => run(&mut release("parity")),
         ["parity", "--torch-save"] => parity_from_torch_save(),
-        ["parity", "--wgpu"] => {
-            run(cargo().args(["run", "--bin", "parity", "--features", "pytorch-record-examples/wgpu"]))
-        }
+        ["parity", "--wgpu"] => run(cargo().args([
+            "run",
+            "--bin",
+            "parity",
+            "--features",
+            "pytorch-record-examples/wgpu",
+        ])),
         ["bench", "--scale"] => scale(),
         ["bench", filter @ ..] => bench(filter),
-        _ => Err(format!("usage:\n{USAGE}\ngroups: {}", FIXTURE_GROUPS.join(", "))),
+        _ => Err(format!(
+            "usage:\n{USAGE}\ngroups: {}",
+            FIXTURE_GROUPS.join(", ")
+        )),
     };
-    outcome.map_err(|error| eprintln!("{error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome
+        .map_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn gen_fixtures(groups: &[&str]) -> Result {
@@ -42,27 +61,43 @@ fn gen_fixtures(groups: &[&str]) -> Result {
             current_python()
         }?;
         println!("writing {group}");
-        run(Command::new(python).args(["-B", "-W", "ignore"]).arg(root().join(format!("xtask/python/{group}.py"))))?;
+        run(Command::new(python)
+            .args(["-B", "-W", "ignore"])
+            .arg(root().join(format!("xtask/python/{group}.py"))))?;
     }
     Ok(())
 }
 
 fn parity_from_torch_save() -> Result {
     let folder = target().join("minilm-torch-save");
-    run(Command::new(current_python()?).arg("-B").arg(root().join("xtask/python/ports.py")).arg(&folder))?;
+    run(Command::new(current_python()?)
+        .arg("-B")
+        .arg(root().join("xtask/python/ports.py"))
+        .arg(&folder))?;
     run(release("parity").arg("--source").arg(folder))
 }
 
 fn bench(filter: &[&str]) -> Result {
     const BINARY: &str = "pytorch-record-bench";
     run(cargo().args(["build", "--bin", BINARY]))?;
-    run(release(BINARY).arg("run").arg(target().join("bench")).arg(current_python()?).args(filter))
+    run(release(BINARY)
+        .arg("run")
+        .arg(target().join("bench"))
+        .arg(current_python()?)
+        .args(filter))
 }
 
 fn scale() -> Result {
     run(cargo().args(["build", "--release", "--bin", "pytorch-record"]))?;
-    let (binary, data) = (target().join("release/pytorch-record"), target().join("scale"));
-    run(Command::new(current_python()?).arg("-B").args([root().join("xtask/python/scale.py"), binary, data]))
+    let (binary, data) = (
+        target().join("release/pytorch-record"),
+        target().join("scale"),
+    );
+    run(Command::new(current_python()?).arg("-B").args([
+        root().join("xtask/python/scale.py"),
+        binary,
+        data,
+    ]))
 }
 
 fn current_python() -> Result<PathBuf> {
@@ -72,11 +107,17 @@ fn current_python() -> Result<PathBuf> {
 /// The interpreter of an environment under `target`, which is made and filled if need be.
 fn python(name: &str, requirements: &str) -> Result<PathBuf> {
     let environment = target().join(name);
-    let interpreter = environment.join(if cfg!(windows) { "Scripts/python.exe" } else { "bin/python" });
+    let interpreter = environment.join(if cfg!(windows) {
+        "Scripts/python.exe"
+    } else {
+        "bin/python"
+    });
     if !interpreter.exists() {
-        run(Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()))
-            .args(["-m", "venv"])
-            .arg(&environment))?;
+        run(
+            Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()))
+                .args(["-m", "venv"])
+                .arg(&environment),
+        )?;
     }
     run(Command::new(&interpreter)
         .args(["-m", "pip", "install", "--quiet", "-r"])
@@ -85,7 +126,9 @@ fn python(name: &str, requirements: &str) -> Result<PathBuf> {
 }
 
 fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask lies in the workspace")
 }
 
 fn target() -> PathBuf {
@@ -97,7 +140,9 @@ fn cargo() -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     // Build scripts that watch these would rerun, since they describe this crate.
     let own = |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-    std::env::vars().filter(|(name, _)| own(name)).for_each(|(name, _)| _ = cargo.env_remove(name));
+    std::env::vars()
+        .filter(|(name, _)| own(name))
+        .for_each(|(name, _)| _ = cargo.env_remove(name));
     cargo.current_dir(root());
     cargo
 }

@@ -29,19 +29,31 @@ pub fn run(case: &Case, loader: Loader, data: &Path) -> Result<Duration> {
     let open = || PyTorchFileRecorder::load(LoadArgs::new(&path).with_float_dtype(case.dtype));
     let model = || Model::new(case.architecture, &Device::flex());
     let into_burn = |model: Model| {
-        if loader == Loader::IntoBurn { Ok(open()?.load_into(model)?) } else { burn_store(&path, model) }
+        if loader == Loader::IntoBurn {
+            Ok(open()?.load_into(model)?)
+        } else {
+            burn_store(&path, model)
+        }
     };
     let keys = models::keys(case.architecture);
-    let get_all =
-        |vb: VarBuilder<'_>| keys.iter().map(|key| vb.get_unchecked(key)).collect::<candle_core::Result<Vec<_>>>();
+    let get_all = |vb: VarBuilder<'_>| {
+        keys.iter()
+            .map(|key| vb.get_unchecked(key))
+            .collect::<candle_core::Result<Vec<_>>>()
+    };
     match (case.work, loader) {
-        (Work::List, Loader::Candle) => {
-            time((), |()| Ok(candle_core::pickle::read_pth_tensor_info(&path, false, None)?))
-        }
+        (Work::List, Loader::Candle) => time((), |()| {
+            Ok(candle_core::pickle::read_pth_tensor_info(
+                &path, false, None,
+            )?)
+        }),
         (Work::List, _) => time((), |()| Ok(open()?)),
-        (Work::Convert, Loader::Candle) => {
-            time((), |()| Ok(candle_core::safetensors::save(&candle(&path, dtype)?, &out)?))
-        }
+        (Work::Convert, Loader::Candle) => time((), |()| {
+            Ok(candle_core::safetensors::save(
+                &candle(&path, dtype)?,
+                &out,
+            )?)
+        }),
         (Work::Convert, _) => time((), |()| Ok(open()?.save_safetensors(&out)?)),
         (Work::Map, _) => time(model(), |model| {
             // SAFETY: see the top of the file.
@@ -52,15 +64,22 @@ pub fn run(case: &Case, loader: Loader, data: &Path) -> Result<Duration> {
         (Work::Forward(tokens), _) => {
             let model = into_burn(model())?;
             model.forward(tokens);
-            time(model, |model| Ok((model.forward(tokens).into_data(), model)))
+            time(model, |model| {
+                Ok((model.forward(tokens).into_data(), model))
+            })
         }
         (_, Loader::IntoBurn | Loader::BurnStore) => time(model(), into_burn),
         (_, Loader::IntoCandleTensors) => time((), |()| Ok(open()?.candle_tensors(dtype, &CPU)?)),
-        (_, Loader::IntoCandleModel) => time((), |()| Ok(open()?.candle_model(dtype, &CPU, get_all)?)),
-        (_, Loader::Candle) => time((), |()| candle(&path, dtype)),
-        (_, Loader::Floor) => {
-            time((), |()| files(&path)?.iter().map(|file| read_plainly(file)).collect::<Result<Vec<_>>>())
+        (_, Loader::IntoCandleModel) => {
+            time((), |()| Ok(open()?.candle_model(dtype, &CPU, get_all)?))
         }
+        (_, Loader::Candle) => time((), |()| candle(&path, dtype)),
+        (_, Loader::Floor) => time((), |()| {
+            files(&path)?
+                .iter()
+                .map(|file| read_plainly(file))
+                .collect::<Result<Vec<_>>>()
+        }),
         (_, Loader::Torch) => bail!("torch runs in Python"),
     }
 }
@@ -75,7 +94,8 @@ fn time<A, T>(argument: A, work: impl FnOnce(A) -> Result<T>) -> Result<Duration
 }
 
 fn is_safetensors(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "safetensors")
+    path.extension()
+        .is_some_and(|extension| extension == "safetensors")
 }
 
 /// A file, or the shards in a folder.
@@ -83,12 +103,19 @@ pub fn files(path: &Path) -> Result<Vec<PathBuf>> {
     if path.is_file() {
         return Ok(vec![path.into()]);
     }
-    Ok(path.read_dir()?.flatten().map(|entry| entry.path()).filter(|file| is_safetensors(file)).collect())
+    Ok(path
+        .read_dir()?
+        .flatten()
+        .map(|entry| entry.path())
+        .filter(|file| is_safetensors(file))
+        .collect())
 }
 
 fn burn_store(path: &Path, mut model: Model) -> Result<Model> {
     if is_safetensors(path) {
-        model.load_from(&mut SafetensorsStore::from_file(path).with_from_adapter(PyTorchToBurnAdapter))?;
+        model.load_from(
+            &mut SafetensorsStore::from_file(path).with_from_adapter(PyTorchToBurnAdapter),
+        )?;
     } else {
         model.load_from(&mut PytorchStore::from_file(path))?;
     }
@@ -109,7 +136,12 @@ fn candle(path: &Path, dtype: candle_core::DType) -> Result<HashMap<String, cand
     let file = candle_core::pickle::PthTensors::new(path, None)?;
     file.tensor_infos()
         .keys()
-        .map(|key| Ok((key.clone(), file.get(key)?.expect("a listed key").to_dtype(dtype)?)))
+        .map(|key| {
+            Ok((
+                key.clone(),
+                file.get(key)?.expect("a listed key").to_dtype(dtype)?,
+            ))
+        })
         .collect()
 }
 
@@ -119,10 +151,13 @@ fn read_plainly(path: &Path) -> Result<memmap2::MmapMut> {
     #[cfg(target_os = "linux")]
     memory.advise(memmap2::Advice::HugePage)?;
     let open = || File::open(path).expect("the file was just seen");
-    memory.par_chunks_mut(PIECE).enumerate().try_for_each_init(open, |file, (number, piece)| {
-        file.seek(SeekFrom::Start((number * PIECE) as u64))?;
-        file.read_exact(piece)
-    })?;
+    memory
+        .par_chunks_mut(PIECE)
+        .enumerate()
+        .try_for_each_init(open, |file, (number, piece)| {
+            file.seek(SeekFrom::Start((number * PIECE) as u64))?;
+            file.read_exact(piece)
+        })?;
     Ok(memory)
 }
 
@@ -132,7 +167,17 @@ impl ModuleVisitor for PageToucher {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         // A Linear weight is a transposed view, and only its stored order reshapes without a copy.
         let is_linear = D == 2 && param.dims()[0] < 10_000;
-        let stored = if is_linear { param.val().transpose() } else { param.val() };
-        black_box(stored.reshape([-1, 1024]).narrow(1, 0, 1).sum().into_scalar::<f32>());
+        let stored = if is_linear {
+            param.val().transpose()
+        } else {
+            param.val()
+        };
+        black_box(
+            stored
+                .reshape([-1, 1024])
+                .narrow(1, 0, 1)
+                .sum()
+                .into_scalar::<f32>(),
+        );
     }
 }

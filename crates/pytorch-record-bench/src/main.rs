@@ -16,16 +16,36 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["once", case, loader, data] => {
-            let elapsed = loaders::run(cases::find(case)?, cases::Loader::find(loader)?, Path::new(data))?;
-            println!("{} {}", elapsed.as_secs_f64() * 1e3, peak_megabytes().unwrap_or(f64::NAN));
+            let elapsed = loaders::run(
+                cases::find(case)?,
+                cases::Loader::find(loader)?,
+                Path::new(data),
+            )?;
+            println!(
+                "{} {}",
+                elapsed.as_secs_f64() * 1e3,
+                peak_megabytes().unwrap_or(f64::NAN)
+            );
             Ok(())
         }
-        ["run", data, python, filter @ ..] => driver::run(Path::new(data), Path::new(python), filter.first().copied()),
+        ["run", data, python, filter @ ..] => {
+            driver::run(Path::new(data), Path::new(python), filter.first().copied())
+        }
         _ => bail!("use `cargo xtask bench [FILTER]`"),
     }
 }
 
 fn peak_megabytes() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<f64>().ok()? * 1024.0 / 1e6)
+    Some(
+        status
+            .split_once("VmHWM:")?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse::<f64>()
+            .ok()?
+            * 1024.0
+            / 1e6,
+    )
 }

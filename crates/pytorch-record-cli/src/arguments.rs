@@ -40,7 +40,9 @@ pub enum Command {
         json: bool,
     },
     /// Print the tensors whose keys match
-    #[command(after_help = "Example:\n  pytorch-record print model.pt 'layers\\.0\\..*bias' --limit 20")]
+    #[command(
+        after_help = "Example:\n  pytorch-record print model.pt 'layers\\.0\\..*bias' --limit 20"
+    )]
     Print {
         #[command(flatten)]
         source: Source,
@@ -82,7 +84,9 @@ pub enum Command {
         json: bool,
     },
     /// Compare the values of SOURCE (A) with those of B; rules apply to A
-    #[command(after_help = "Example:\n  pytorch-record diff model.pt model.safetensors --rtol 1e-3")]
+    #[command(
+        after_help = "Example:\n  pytorch-record diff model.pt model.safetensors --rtol 1e-3"
+    )]
     Diff {
         #[command(flatten)]
         source: Source,
@@ -134,7 +138,10 @@ impl Source {
     pub fn load_args(&self, matches: &clap::ArgMatches) -> LoadArgs {
         let positions = |option| matches.indices_of(option).into_iter().flatten();
         let (mut remaps, mut files) = (
-            positions("remap").step_by(2).zip(self.remap.chunks(2)).peekable(),
+            positions("remap")
+                .step_by(2)
+                .zip(self.remap.chunks(2))
+                .peekable(),
             positions("rules").zip(&self.rules).peekable(),
         );
         let mut args = LoadArgs::new(&self.source);
@@ -146,8 +153,15 @@ impl Source {
                 None => break,
             };
         }
-        args = self.top_level_key.iter().fold(args, LoadArgs::with_top_level_key);
+        args = self
+            .top_level_key
+            .iter()
+            .fold(args, LoadArgs::with_top_level_key);
         args = self.lora.iter().fold(args, LoadArgs::with_lora);
-        if self.debug { args.with_debug_print() } else { args }
+        if self.debug {
+            args.with_debug_print()
+        } else {
+            args
+        }
     }
 }

@@ -17,7 +17,12 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 fn main() -> ExitCode {
     let matches = Arguments::command().get_matches();
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-    match run(arguments.command, matches.subcommand().map_or(&matches, |(_, matches)| matches)) {
+    match run(
+        arguments.command,
+        matches
+            .subcommand()
+            .map_or(&matches, |(_, matches)| matches),
+    ) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(1),
         Err(error) => {
@@ -30,17 +35,35 @@ fn main() -> ExitCode {
 /// Returns whether all is fine, rather than a misfit or a difference.
 fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
     match command {
-        Command::Inspect { source, stats, json } => {
+        Command::Inspect {
+            source,
+            stats,
+            json,
+        } => {
             let progress = Progress::new("reading");
-            let inspection = PyTorchFileRecorder::load(progress.watch(source.load_args(matches)).with_fp8_as_stored())?
-                .inspect(stats)?;
+            let inspection = PyTorchFileRecorder::load(
+                progress
+                    .watch(source.load_args(matches))
+                    .with_fp8_as_stored(),
+            )?
+            .inspect(stats)?;
             drop(progress);
             show(&inspection, json)?;
         }
-        Command::Print { source, key_regex, limit } => {
+        Command::Print {
+            source,
+            key_regex,
+            limit,
+        } => {
             let record = PyTorchFileRecorder::load(source.load_args(matches).with_fp8_as_stored())?;
-            let printer = limit.into_iter().fold(Printer::new().with_output(Output::stdout()), Printer::with_limit);
-            record.tensors_matching(&key_regex)?.iter().try_for_each(|tensor| printer.print(tensor))?;
+            let printer = limit.into_iter().fold(
+                Printer::new().with_output(Output::stdout()),
+                Printer::with_limit,
+            );
+            record
+                .tensors_matching(&key_regex)?
+                .iter()
+                .try_for_each(|tensor| printer.print(tensor))?;
         }
         Command::Convert { source, out, dtype } => {
             let progress = Progress::new("converting");
@@ -52,7 +75,12 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
             progress::stop_gracefully_on_signals();
             record.save_safetensors(out)?;
         }
-        Command::Check { source, against, write_rules, json } => {
+        Command::Check {
+            source,
+            against,
+            write_rules,
+            json,
+        } => {
             let report = PyTorchFileRecorder::load(source.load_args(matches))?
                 .check_against(&PyTorchFileRecorder::load(against)?);
             if let Some(path) = write_rules {
@@ -62,10 +90,22 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
             show(&report, json)?;
             return Ok(report.fits());
         }
-        Command::Diff { source, b, rtol, atol, json } => {
+        Command::Diff {
+            source,
+            b,
+            rtol,
+            atol,
+            json,
+        } => {
             let progress = Progress::new("comparing");
             let a = PyTorchFileRecorder::load(progress.watch(source.load_args(matches)))?;
-            let diff = a.diff(&PyTorchFileRecorder::load(b)?, Tolerances { relative: rtol, absolute: atol })?;
+            let diff = a.diff(
+                &PyTorchFileRecorder::load(b)?,
+                Tolerances {
+                    relative: rtol,
+                    absolute: atol,
+                },
+            )?;
             drop(progress);
             show(&diff, json)?;
             return Ok(diff.is_same());
@@ -73,7 +113,12 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
         Command::TraceScript => print(Trace::SCRIPT.as_bytes())?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "pytorch-record", &mut script);
+            clap_complete::generate(
+                shell,
+                &mut Arguments::command(),
+                "pytorch-record",
+                &mut script,
+            );
             print(&script)?;
         }
     }
@@ -93,12 +138,22 @@ fn show(report: &(impl Render + serde::Serialize), as_json: bool) -> Result<()> 
         }
     };
     let json = serde_json::to_string_pretty(report)? + "\n";
-    print(if json.bytes().all(|byte| byte < 0x7f) { json } else { json.chars().map(escape).collect() }.as_bytes())
+    print(
+        if json.bytes().all(|byte| byte < 0x7f) {
+            json
+        } else {
+            json.chars().map(escape).collect()
+        }
+        .as_bytes(),
+    )
 }
 
 /// A closed pipe is no error, since its reader has seen enough.
 fn print(bytes: &[u8]) -> Result<()> {
-    match io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()) {
+    match io::stdout()
+        .write_all(bytes)
+        .and_then(|()| io::stdout().flush())
+    {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(format!("cannot write the output: {error}").into())
         }
@@ -112,11 +167,17 @@ fn write_rules_file(path: &Path, text: &str) -> io::Result<()> {
     if old.as_ref().is_some_and(|old| !old.is_file()) {
         return std::fs::write(path, text);
     }
-    if old.is_some_and(|old| old.len() > 1 << 24 || std::fs::read(path).is_ok_and(|old| old.contains(&0))) {
+    if old.is_some_and(|old| {
+        old.len() > 1 << 24 || std::fs::read(path).is_ok_and(|old| old.contains(&0))
+    }) {
         return Err(io::Error::other("it exists and is not a rules file"));
     }
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let mut sibling = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
+    let mut sibling =
+        tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
     sibling.write_all(text.as_bytes())?;
     sibling.persist(path).map(drop).map_err(|error| error.error)
 }

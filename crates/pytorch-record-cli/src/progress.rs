@@ -18,8 +18,13 @@ pub struct Progress(ProgressBar);
 
 impl Progress {
     pub fn new(activity: &'static str) -> Self {
-        let style = ProgressStyle::with_template("{prefix} {wide_bar} {percent}% {eta}").expect("a valid template");
-        Self(ProgressBar::no_length().with_style(style).with_prefix(activity))
+        let style = ProgressStyle::with_template("{prefix} {wide_bar} {percent}% {eta}")
+            .expect("a valid template");
+        Self(
+            ProgressBar::no_length()
+                .with_style(style)
+                .with_prefix(activity),
+        )
     }
 
     pub fn watch(&self, args: LoadArgs) -> LoadArgs {
@@ -31,7 +36,11 @@ impl Progress {
                 }
                 bar.set_position(done);
             }
-            if MUST_STOP.load(Relaxed) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            if MUST_STOP.load(Relaxed) {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            }
         })
     }
 }

@@ -63,7 +63,10 @@ impl LoadArgs {
 
     /// Keeps one branch of a nested checkpoint, such as `state.ema`, and drops that prefix before any rule applies.
     pub fn with_top_level_key(self, key: impl Into<String>) -> Self {
-        Self { top_level_key: Some(key.into()), ..self }
+        Self {
+            top_level_key: Some(key.into()),
+            ..self
+        }
     }
 
     /// Adds the rules of a TOML rules file, here in the order.
@@ -75,18 +78,27 @@ impl LoadArgs {
     /// Merges a PEFT LoRA adapter into the weights before any rule applies. `adapter` is a source as for
     /// [`new`](Self::new), with its `adapter_config.json` beside it.
     pub fn with_lora(self, adapter: impl AsRef<Path>) -> Self {
-        Self { adapter: Some(Location::Path(adapter.as_ref().into())), ..self }
+        Self {
+            adapter: Some(Location::Path(adapter.as_ref().into())),
+            ..self
+        }
     }
 
     /// Casts floats to `dtype` in a Burn model, rather than to the device's float type, and in a saved file.
     pub fn with_float_dtype(self, dtype: DType) -> Self {
-        Self { float_dtype: Some(dtype), ..self }
+        Self {
+            float_dtype: Some(dtype),
+            ..self
+        }
     }
 
     /// Leaves FP8 weights and their scales as the separate tensors that the file holds. Casting such weights is then an
     /// error.
     pub fn with_fp8_as_stored(self) -> Self {
-        Self { keeps_fp8: true, ..self }
+        Self {
+            keeps_fp8: true,
+            ..self
+        }
     }
 
     /// Prints what becomes of every tensor to stderr. Setting `PYTORCH_RECORD_DEBUG=1` does the same, and `=2` adds a
@@ -97,26 +109,55 @@ impl LoadArgs {
 
     /// Sends the debug print to `output`.
     pub fn with_debug_print_to(self, output: Output) -> Self {
-        Self { debug: Some(output), ..self }
+        Self {
+            debug: Some(output),
+            ..self
+        }
     }
 
     /// Reports the work done and the total while saving, comparing or summarizing. Returning `Break` ends that work with
     /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
-    pub fn with_progress(self, report: impl Fn(u64, u64) -> ControlFlow<()> + Send + Sync + 'static) -> Self {
-        Self { progress: Some(Arc::new(report)), ..self }
+    pub fn with_progress(
+        self,
+        report: impl Fn(u64, u64) -> ControlFlow<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            progress: Some(Arc::new(report)),
+            ..self
+        }
     }
 }
 
 /// Rules.
 impl LoadArgs {
     /// Renames the keys that match.
-    pub fn with_key_remap(self, pattern: impl Into<String>, replacement: impl Into<String>) -> Self {
-        self.with(pattern, Action::Rename { to: replacement.into(), repeat: false })
+    pub fn with_key_remap(
+        self,
+        pattern: impl Into<String>,
+        replacement: impl Into<String>,
+    ) -> Self {
+        self.with(
+            pattern,
+            Action::Rename {
+                to: replacement.into(),
+                repeat: false,
+            },
+        )
     }
 
     /// Renames again and again until no key changes. It is an error if that never happens.
-    pub fn with_repeated_key_remap(self, pattern: impl Into<String>, replacement: impl Into<String>) -> Self {
-        self.with(pattern, Action::Rename { to: replacement.into(), repeat: true })
+    pub fn with_repeated_key_remap(
+        self,
+        pattern: impl Into<String>,
+        replacement: impl Into<String>,
+    ) -> Self {
+        self.with(
+            pattern,
+            Action::Rename {
+                to: replacement.into(),
+                repeat: true,
+            },
+        )
     }
 
     /// Removes the tensors that match.
@@ -131,7 +172,14 @@ impl LoadArgs {
         into: impl IntoIterator<Item: Into<String>>,
         dim: isize,
     ) -> Self {
-        self.with(pattern, Action::Split { into: strings(into), dim, sizes: None })
+        self.with(
+            pattern,
+            Action::Split {
+                into: strings(into),
+                dim,
+                sizes: None,
+            },
+        )
     }
 
     /// Splits each match into parts of the given sizes.
@@ -142,7 +190,14 @@ impl LoadArgs {
         dim: isize,
         sizes: impl IntoIterator<Item = usize>,
     ) -> Self {
-        self.with(pattern, Action::Split { into: strings(into), dim, sizes: Some(sizes.into_iter().collect()) })
+        self.with(
+            pattern,
+            Action::Split {
+                into: strings(into),
+                dim,
+                sizes: Some(sizes.into_iter().collect()),
+            },
+        )
     }
 
     /// Joins the tensors that `replacement` gives one key, one for each pattern and in their order, along `dim`.
@@ -155,14 +210,29 @@ impl LoadArgs {
         let mut patterns = strings(patterns).into_iter();
         self.with(
             patterns.next().unwrap_or_default(),
-            Action::Concat { others: patterns.collect(), to: replacement.into(), dim },
+            Action::Concat {
+                others: patterns.collect(),
+                to: replacement.into(),
+                dim,
+            },
         )
     }
 
     /// Stacks the tensors that `replacement` gives one key along a new dimension `dim`. The one group of the pattern that
     /// the replacement leaves out holds each tensor's index, as in `(r"experts\.(\d+)\.", "experts.", 0)`.
-    pub fn with_stack(self, pattern: impl Into<String>, replacement: impl Into<String>, dim: isize) -> Self {
-        self.with(pattern, Action::Stack { to: replacement.into(), dim })
+    pub fn with_stack(
+        self,
+        pattern: impl Into<String>,
+        replacement: impl Into<String>,
+        dim: isize,
+    ) -> Self {
+        self.with(
+            pattern,
+            Action::Stack {
+                to: replacement.into(),
+                dim,
+            },
+        )
     }
 
     /// Transposes the matrices that match, and leaves vectors alone. Use it for Linear weights that a file holds as
@@ -177,24 +247,54 @@ impl LoadArgs {
     }
 
     /// Reorders dimensions, as `torch.permute` does.
-    pub fn with_permute(self, pattern: impl Into<String>, dims: impl IntoIterator<Item = isize>) -> Self {
-        self.with(pattern, Action::Permute { dims: dims.into_iter().collect() })
+    pub fn with_permute(
+        self,
+        pattern: impl Into<String>,
+        dims: impl IntoIterator<Item = isize>,
+    ) -> Self {
+        self.with(
+            pattern,
+            Action::Permute {
+                dims: dims.into_iter().collect(),
+            },
+        )
     }
 
     /// Reshapes, as `torch.reshape` does. One dimension may be `-1`.
-    pub fn with_reshape(self, pattern: impl Into<String>, shape: impl IntoIterator<Item = isize>) -> Self {
-        self.with(pattern, Action::Reshape { shape: shape.into_iter().collect() })
+    pub fn with_reshape(
+        self,
+        pattern: impl Into<String>,
+        shape: impl IntoIterator<Item = isize>,
+    ) -> Self {
+        self.with(
+            pattern,
+            Action::Reshape {
+                shape: shape.into_iter().collect(),
+            },
+        )
     }
 
     /// Gives each match a second key. If the file has a tensor of that key too, their values must be equal.
     pub fn with_tie(self, pattern: impl Into<String>, replacement: impl Into<String>) -> Self {
-        self.with(pattern, Action::Tie { to: replacement.into() })
+        self.with(
+            pattern,
+            Action::Tie {
+                to: replacement.into(),
+            },
+        )
     }
 
     /// Reorders the rows of query and key projections from Hugging Face's half-split rotary pairs to the interleaved
     /// pairs of Burn's `RotaryEncoding`. Match their biases and per-head norms too.
     pub fn with_rotary_to_interleaved(self, pattern: impl Into<String>, head_dim: usize) -> Self {
-        self.with(pattern, Action::Rotary { to: Pairing::Interleaved, head_dim, rotary_dim: None })
+        self.with(
+            pattern,
+            Action::Rotary {
+                to: Pairing::Interleaved,
+                head_dim,
+                rotary_dim: None,
+            },
+        )
     }
 
     /// The same for a model that rotates only the first `rotary_dim` features of each head.
@@ -204,12 +304,26 @@ impl LoadArgs {
         head_dim: usize,
         rotary_dim: usize,
     ) -> Self {
-        self.with(pattern, Action::Rotary { to: Pairing::Interleaved, head_dim, rotary_dim: Some(rotary_dim) })
+        self.with(
+            pattern,
+            Action::Rotary {
+                to: Pairing::Interleaved,
+                head_dim,
+                rotary_dim: Some(rotary_dim),
+            },
+        )
     }
 
     /// The inverse of [`with_rotary_to_interleaved`](Self::with_rotary_to_interleaved).
     pub fn with_rotary_to_half_split(self, pattern: impl Into<String>, head_dim: usize) -> Self {
-        self.with(pattern, Action::Rotary { to: Pairing::HalfSplit, head_dim, rotary_dim: None })
+        self.with(
+            pattern,
+            Action::Rotary {
+                to: Pairing::HalfSplit,
+                head_dim,
+                rotary_dim: None,
+            },
+        )
     }
 
     /// States that the file's rotary pairs are already those of the model, as in Meta's Llama files for Burn.
@@ -224,8 +338,21 @@ impl LoadArgs {
 
     /// Keeps slice `rank` of `world_size` along `dim`, as `torch.chunk` cuts it, and reads only its bytes where the layout
     /// allows. A rank that `torch.chunk` would leave out gets an empty tensor.
-    pub fn with_shard(self, pattern: impl Into<String>, dim: isize, rank: usize, world_size: usize) -> Self {
-        self.with(pattern, Action::Shard { dim, rank, world_size })
+    pub fn with_shard(
+        self,
+        pattern: impl Into<String>,
+        dim: isize,
+        rank: usize,
+        world_size: usize,
+    ) -> Self {
+        self.with(
+            pattern,
+            Action::Shard {
+                dim,
+                rank,
+                world_size,
+            },
+        )
     }
 
     /// Lets the tensors that match, by their final key or the file's, go unused.
@@ -245,7 +372,8 @@ impl LoadArgs {
     }
 
     fn with(mut self, pattern: impl Into<String>, action: Action) -> Self {
-        self.rules.push(RuleSource::Rule(Rule::new(pattern, action)));
+        self.rules
+            .push(RuleSource::Rule(Rule::new(pattern, action)));
         self
     }
 }
@@ -263,7 +391,9 @@ impl<P: AsRef<Path>> From<P> for LoadArgs {
 impl fmt::Debug for LoadArgs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut debug = f.debug_struct("LoadArgs");
-        debug.field("source", &self.location.to_string()).field("top_level_key", &self.top_level_key);
+        debug
+            .field("source", &self.location.to_string())
+            .field("top_level_key", &self.top_level_key);
         debug.field("rules", &self.rules).finish_non_exhaustive()
     }
 }

@@ -59,7 +59,10 @@ impl Error {
 
     /// Names the file, key or rule that the error concerns.
     pub(crate) fn within(self, place: impl Display) -> Self {
-        Self(Arc::new((self.kind(), format!("{}: {self}", escape(&place.to_string())))))
+        Self(Arc::new((
+            self.kind(),
+            format!("{}: {self}", escape(&place.to_string())),
+        )))
     }
 }
 
@@ -80,15 +83,22 @@ impl std::error::Error for Error {}
 /// Words an I/O error. Our own errors come back whole after a trip through `io::Read`.
 pub(crate) fn io_error(error: std::io::Error) -> Error {
     use std::io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
-    error.downcast().unwrap_or_else(|error: std::io::Error| match error.kind() {
-        UnexpectedEof => truncated("the data ends early"),
-        InvalidData | InvalidInput => Error::new(ErrorKind::Damaged, format_args!("corrupt data: {error}")),
-        _ => Error::new(ErrorKind::Io, error),
-    })
+    error
+        .downcast()
+        .unwrap_or_else(|error: std::io::Error| match error.kind() {
+            UnexpectedEof => truncated("the data ends early"),
+            InvalidData | InvalidInput => {
+                Error::new(ErrorKind::Damaged, format_args!("corrupt data: {error}"))
+            }
+            _ => Error::new(ErrorKind::Io, error),
+        })
 }
 
 pub(crate) fn truncated(evidence: impl Display) -> Error {
-    Error::new(ErrorKind::Damaged, format_args!("truncated: {evidence}; download or copy the file again"))
+    Error::new(
+        ErrorKind::Damaged,
+        format_args!("truncated: {evidence}; download or copy the file again"),
+    )
 }
 
 macro_rules! error {

@@ -25,7 +25,10 @@
 
 #![warn(missing_docs)]
 // Parts of the checker and the printer serve only the frameworks.
-#![cfg_attr(not(all(feature = "burn", feature = "candle")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(feature = "burn", feature = "candle")),
+    allow(dead_code, unused_imports)
+)]
 
 #[cfg(target_endian = "big")]
 compile_error!("pytorch-record supports little-endian processors only");

@@ -75,17 +75,27 @@ impl Output {
         use terminal_size::terminal_size_of;
         let send = |writer: &mut dyn Write, size: Option<(terminal_size::Width, _)>, has_colour| {
             let text = page.render(size.map(|(width, _)| width.0.into()), has_colour);
-            writer.write_all(text.as_bytes()).and_then(|()| writer.flush())
+            writer
+                .write_all(text.as_bytes())
+                .and_then(|()| writer.flush())
         };
         let has_colour = |choice| choice != anstream::ColorChoice::Never;
         let outcome = match &self.0 {
             Destination::Stderr => {
                 let choice = anstream::AutoStream::choice(&io::stderr());
-                send(&mut anstream::stderr(), terminal_size_of(io::stderr()), has_colour(choice))
+                send(
+                    &mut anstream::stderr(),
+                    terminal_size_of(io::stderr()),
+                    has_colour(choice),
+                )
             }
             Destination::Stdout => {
                 let choice = anstream::AutoStream::choice(&io::stdout());
-                send(&mut anstream::stdout(), terminal_size_of(io::stdout()), has_colour(choice))
+                send(
+                    &mut anstream::stdout(),
+                    terminal_size_of(io::stdout()),
+                    has_colour(choice),
+                )
             }
             Destination::Writer(writer) => send(&mut *lock(writer), None, false),
         };
@@ -113,14 +123,21 @@ impl Page {
     pub(crate) fn table(&mut self, headings: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) {
         let mut rows: Table = rows.into_iter().collect();
         let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
-        let is_used: Vec<_> =
-            (0..columns).map(|i| rows.iter().any(|row| row.get(i).is_some_and(|cell| !cell.text.is_empty()))).collect();
+        let is_used: Vec<_> = (0..columns)
+            .map(|i| {
+                rows.iter()
+                    .any(|row| row.get(i).is_some_and(|cell| !cell.text.is_empty()))
+            })
+            .collect();
         if !rows.is_empty() && !headings.is_empty() {
             rows.insert(
                 0,
                 headings
                     .iter()
-                    .map(|heading| Cell { starts_half: matches!(*heading, "→" | "←"), ..Cell::dim(heading) })
+                    .map(|heading| Cell {
+                        starts_half: matches!(*heading, "→" | "←"),
+                        ..Cell::dim(heading)
+                    })
                     .collect(),
             );
         }
@@ -142,10 +159,9 @@ impl Page {
         for table in &self.0 {
             let mut widths = vec![0; table.iter().map(Vec::len).max().unwrap_or(0)];
             for row in table {
-                widths
-                    .iter_mut()
-                    .zip(row)
-                    .for_each(|(width, cell)| *width = cell.text.width().min(WIDEST_COLUMN).max(*width));
+                widths.iter_mut().zip(row).for_each(|(width, cell)| {
+                    *width = cell.text.width().min(WIDEST_COLUMN).max(*width)
+                });
             }
             let lines = table
                 .first()
@@ -153,7 +169,9 @@ impl Page {
                 .unwrap_or_default();
             for row in table {
                 for columns in &lines {
-                    let cells = row.get(columns.start..columns.end.min(row.len())).unwrap_or_default();
+                    let cells = row
+                        .get(columns.start..columns.end.min(row.len()))
+                        .unwrap_or_default();
                     if columns.start == 0 || cells.iter().any(|cell| !cell.text.is_empty()) {
                         write_line(
                             &mut text,
@@ -173,14 +191,26 @@ impl Page {
 /// The columns on each line of a row.
 fn wrap(widths: &[usize], first_row: &[Cell], limit: usize) -> Vec<std::ops::Range<usize>> {
     let fits = |columns: std::ops::Range<usize>| {
-        widths[columns.clone()].iter().map(|width| width + GUTTER).sum::<usize>()
+        widths[columns.clone()]
+            .iter()
+            .map(|width| width + GUTTER)
+            .sum::<usize>()
             - if columns.start == 0 { GUTTER } else { 0 }
             <= limit
     };
     let (mut lines, mut start) = (Vec::new(), 0);
     for column in 1..widths.len() {
-        let starts_half = |column: usize| first_row.get(column).is_some_and(|cell| cell.starts_half);
-        if !starts_half(column - 1) && !fits(start..if starts_half(column) { widths.len() } else { column + 1 }) {
+        let starts_half =
+            |column: usize| first_row.get(column).is_some_and(|cell| cell.starts_half);
+        if !starts_half(column - 1)
+            && !fits(
+                start..if starts_half(column) {
+                    widths.len()
+                } else {
+                    column + 1
+                },
+            )
+        {
             lines.push(std::mem::replace(&mut start, column)..column);
         }
     }
@@ -188,7 +218,13 @@ fn wrap(widths: &[usize], first_row: &[Cell], limit: usize) -> Vec<std::ops::Ran
     lines
 }
 
-fn write_line(text: &mut String, cells: &[Cell], widths: &[usize], mut padding: usize, has_colour: bool) {
+fn write_line(
+    text: &mut String,
+    cells: &[Cell],
+    widths: &[usize],
+    mut padding: usize,
+    has_colour: bool,
+) {
     for (cell, width) in cells.iter().zip(widths) {
         if !cell.text.is_empty() {
             text.extend(std::iter::repeat_n(' ', std::mem::take(&mut padding)));
@@ -208,7 +244,11 @@ impl Display for Page {
 
 impl Cell {
     fn styled(text: impl Display, style: Style) -> Self {
-        Self { text: escape(&text.to_string()).into_owned(), style, starts_half: false }
+        Self {
+            text: escape(&text.to_string()).into_owned(),
+            style,
+            starts_half: false,
+        }
     }
 
     pub(crate) fn strong(text: impl Display) -> Self {

@@ -67,22 +67,36 @@ impl Record {
             Err(error) if args.debug.is_some() => (Vec::new(), Err(error)),
             Err(error) => return Err(error),
         };
-        if let Some(dtype) = args.float_dtype.filter(|dtype| !dtype.is_float() || dtype.is_float8()) {
-            bail!(Usage, "the float dtype must be f16, bf16, f32 or f64, not {dtype}");
+        if let Some(dtype) = args
+            .float_dtype
+            .filter(|dtype| !dtype.is_float() || dtype.is_float8())
+        {
+            bail!(
+                Usage,
+                "the float dtype must be f16, bf16, f32 or f64, not {dtype}"
+            );
         }
         let name = args.location.to_string();
         let mut checkpoint = args.location.open().map_err(|error| error.within(&name))?;
         let fp8 = Fp8::new(&checkpoint, args.keeps_fp8);
         let mut adapter = None;
         if let Some(location) = args.adapter {
-            let opened =
-                location.open().and_then(|opened| Ok((Adapter::new(&opened, checkpoint.tensors.len())?, opened)));
+            let opened = location
+                .open()
+                .and_then(|opened| Ok((Adapter::new(&opened, checkpoint.tensors.len())?, opened)));
             let (settings, opened) = opened.map_err(|error| error.within(location))?;
             checkpoint.tensors.extend(opened.tensors);
             adapter = Some(settings);
         }
-        let key = top_level_key.as_deref().unwrap_or_default().trim_end_matches('.');
-        let prefix = if key.is_empty() { String::new() } else { format!("{key}.") };
+        let key = top_level_key
+            .as_deref()
+            .unwrap_or_default()
+            .trim_end_matches('.');
+        let prefix = if key.is_empty() {
+            String::new()
+        } else {
+            format!("{key}.")
+        };
         let remapper = Remapper {
             stored: checkpoint.tensors,
             branches: checkpoint.branches,
@@ -93,7 +107,11 @@ impl Record {
             by_key: OnceLock::new(),
         };
         let (table, remapped) = remapper.run(&remapper.prefix, remapper.prefix.len());
-        let outcome = compiled.and_then(|()| has_tensors(&remapper).and(remapped).map_err(|error| error.within(&name)));
+        let outcome = compiled.and_then(|()| {
+            has_tensors(&remapper)
+                .and(remapped)
+                .map_err(|error| error.within(&name))
+        });
         let record = Self {
             name,
             format: checkpoint.format,
@@ -111,20 +129,33 @@ impl Record {
 
     /// The tensors, in the file's order.
     pub fn tensors(&self) -> impl ExactSizeIterator<Item = RecordTensor<'_>> {
-        self.table.entries.iter().map(|entry| RecordTensor { record: self, entry })
+        self.table.entries.iter().map(|entry| RecordTensor {
+            record: self,
+            entry,
+        })
     }
 
     /// The tensor under a key. The error for an unknown key names near matches.
     pub fn tensor(&self, key: &str) -> Result<RecordTensor<'_>> {
         let entry = self.table.get(key).ok_or_else(|| self.absent(key))?;
-        Ok(RecordTensor { record: self, entry })
+        Ok(RecordTensor {
+            record: self,
+            entry,
+        })
     }
 
     /// The tensors whose keys match a regex. It is an error if there are none.
     pub fn tensors_matching(&self, pattern: &str) -> Result<Vec<RecordTensor<'_>>> {
         let regex = crate::remap::compile_regex(pattern)?;
-        let found: Vec<_> = self.tensors().filter(|tensor| regex.is_match(tensor.key())).collect();
-        if found.is_empty() { Err(self.absent(pattern)) } else { Ok(found) }
+        let found: Vec<_> = self
+            .tensors()
+            .filter(|tensor| regex.is_match(tensor.key()))
+            .collect();
+        if found.is_empty() {
+            Err(self.absent(pattern))
+        } else {
+            Ok(found)
+        }
     }
 
     /// Deserializes a value that was saved beside the weights, such as `epoch` or `hyper_parameters.lr`.
@@ -133,24 +164,44 @@ impl Record {
     /// appear as maps of their attributes, and scalar tensors as numbers; other tensors are left out.
     pub fn value<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T> {
         let plain = self.plain_value(path).map_err(|error| self.error(error))?;
-        serde_pickle::from_value(plain)
-            .map_err(|error| self.error(error!(Usage, "the value `{path}` does not fit its Rust type: {error}")))
+        serde_pickle::from_value(plain).map_err(|error| {
+            self.error(error!(
+                Usage,
+                "the value `{path}` does not fit its Rust type: {error}"
+            ))
+        })
     }
 
     /// The path of a file beside the weights, such as `config.json`. For a Hub source it is downloaded from the same commit.
     pub fn file(&self, name: &str) -> Result<PathBuf> {
-        let folder = self.folder.as_ref().ok_or_else(|| error!(Usage, "they have no folder"));
-        folder.and_then(|folder| folder.path(name)).map_err(|error| self.error(error.within(name)))
+        let folder = self
+            .folder
+            .as_ref()
+            .ok_or_else(|| error!(Usage, "they have no folder"));
+        folder
+            .and_then(|folder| folder.path(name))
+            .map_err(|error| self.error(error.within(name)))
     }
 
     pub(crate) fn plain_value(&self, path: &str) -> Result<serde_pickle::Value> {
-        let scalars = self.remapper.own().iter().filter(|stored| stored.tensor.shape().is_empty());
-        let scalars: foldhash::HashMap<_, _> = scalars.map(|stored| (&*stored.key, &stored.tensor)).collect();
-        self.values.get(path, &|key| scalars.get(key).copied().cloned())
+        let scalars = self
+            .remapper
+            .own()
+            .iter()
+            .filter(|stored| stored.tensor.shape().is_empty());
+        let scalars: foldhash::HashMap<_, _> = scalars
+            .map(|stored| (&*stored.key, &stored.tensor))
+            .collect();
+        self.values
+            .get(path, &|key| scalars.get(key).copied().cloned())
     }
 
     fn absent(&self, key: &str) -> Error {
-        self.error(error!(Usage, "no key matches `{key}`{}", text::did_you_mean(key, self.table.keys())))
+        self.error(error!(
+            Usage,
+            "no key matches `{key}`{}",
+            text::did_you_mean(key, self.table.keys())
+        ))
     }
 
     pub(crate) fn error(&self, error: Error) -> Error {
@@ -163,7 +214,10 @@ impl Record {
     }
 
     /// Fails if a tensor is known to be unreadable, or if together they are more than this source can honestly hold.
-    pub(crate) fn admit<'a>(&self, tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>) -> Result<()> {
+    pub(crate) fn admit<'a>(
+        &self,
+        tensors: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+    ) -> Result<()> {
         let (limit, mut total) = (limits::expanded(self.size), 0u64);
         for (key, tensor) in tensors {
             total = total.saturating_add(tensor.byte_len() as u64);
@@ -190,7 +244,10 @@ impl Record {
     }
 
     pub(crate) fn stats(&self, entries: &[&Entry]) -> Result<Vec<Stats>> {
-        let tensors: Vec<_> = entries.iter().map(|entry| (&*entry.key, &entry.tensor)).collect();
+        let tensors: Vec<_> = entries
+            .iter()
+            .map(|entry| (&*entry.key, &entry.tensor))
+            .collect();
         self.admit(tensors.iter().copied())
             .and_then(|()| summarize(&tensors, self.progress.as_ref()))
             .map_err(|error| self.error(error))
@@ -202,7 +259,10 @@ fn has_tensors(remapper: &Remapper) -> Result<()> {
     if own.is_empty() {
         bail!(Unsupported, "it holds no tensors");
     }
-    if own.iter().all(|stored| stored.device.as_deref() == Some("meta")) {
+    if own
+        .iter()
+        .all(|stored| stored.device.as_deref() == Some("meta"))
+    {
         bail!(
             Unsupported,
             "it holds no tensor values, only shapes: it was saved from the meta device; load the weights before saving"
@@ -254,8 +314,17 @@ impl<'a> RecordTensor<'a> {
         let Entry { key, tensor, .. } = self.entry;
         let read = || {
             self.record.admit([(&**key, tensor)])?;
-            self.entry.check_cast(dtype).map_err(|error| error.within(key))?;
-            Ok(Reader::run(|reader| reader.read_all(&[&Request { key, tensor: tensor.clone(), dtype }]))?.remove(0))
+            self.entry
+                .check_cast(dtype)
+                .map_err(|error| error.within(key))?;
+            Ok(Reader::run(|reader| {
+                reader.read_all(&[&Request {
+                    key,
+                    tensor: tensor.clone(),
+                    dtype,
+                }])
+            })?
+            .remove(0))
         };
         read().map_err(|error| self.record.error(error))
     }
@@ -263,11 +332,19 @@ impl<'a> RecordTensor<'a> {
 
 impl TensorInfo {
     pub(crate) fn new(key: &str, tensor: &Tensor) -> Self {
-        Self { key: key.into(), shape: tensor.shape().into(), dtype: tensor.dtype }
+        Self {
+            key: key.into(),
+            shape: tensor.shape().into(),
+            dtype: tensor.dtype,
+        }
     }
 
     pub(crate) fn cells(&self) -> [Cell; 3] {
-        [(&self.key).into(), Cell::shape(&self.shape), self.dtype.into()]
+        [
+            (&self.key).into(),
+            Cell::shape(&self.shape),
+            self.dtype.into(),
+        ]
     }
 }
 

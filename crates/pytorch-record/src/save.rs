@@ -26,7 +26,11 @@ impl Record {
         let failed = |error: std::io::Error| error!(Io, "cannot write {}: {error}", path.display());
         let old = path.metadata().ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {
-            bail!(Io, "cannot write {}: it is not a regular file", path.display());
+            bail!(
+                Io,
+                "cannot write {}: it is not a regular file",
+                path.display()
+            );
         }
         let folder = parent_folder(path);
         folder.metadata().map_err(failed)?;
@@ -37,11 +41,15 @@ impl Record {
             .make_in(folder, create)
             .map_err(failed)?;
         if let Some(old) = &old {
-            sibling.as_file().set_permissions(old.permissions()).map_err(failed)?;
+            sibling
+                .as_file()
+                .set_permissions(old.permissions())
+                .map_err(failed)?;
         }
         sibling.as_file_mut().write_all(&header).map_err(failed)?;
         let written = for_each_window(&lanes, self.progress.as_ref(), |number, range, [bytes]| {
-            let position = header.len() + offsets[number] + range.start * lanes[number].tensors[0].1.size();
+            let position =
+                header.len() + offsets[number] + range.start * lanes[number].tensors[0].1.size();
             write_all_at(sibling.as_file(), position as u64, bytes).map_err(failed)
         });
         written.map_err(|error| self.error(error))?;
@@ -49,7 +57,10 @@ impl Record {
         if old.is_some() {
             sibling.as_file().sync_data().map_err(failed)?;
         }
-        sibling.persist(path).map(drop).map_err(|error| failed(error.error))
+        sibling
+            .persist(path)
+            .map(drop)
+            .map_err(|error| failed(error.error))
     }
 
     /// The tensors in the file's order, its header, and each tensor's offset after that.
@@ -57,25 +68,40 @@ impl Record {
         if self.table.entries.is_empty() {
             bail!(Usage, "the rules leave no tensor to write");
         }
-        self.admit(self.table.entries.iter().map(|entry| (&*entry.key, &entry.tensor)))?;
+        self.admit(
+            self.table
+                .entries
+                .iter()
+                .map(|entry| (&*entry.key, &entry.tensor)),
+        )?;
         let mut lanes = Vec::with_capacity(self.table.entries.len());
         for entry in &self.table.entries {
             let dtype = entry.dtype_with_floats_as(self.float_dtype);
-            entry.check_cast(dtype).map_err(|error| error.within(&entry.key))?;
-            lanes.push(Lane { key: &entry.key, tensors: [(&entry.tensor, dtype)] });
+            entry
+                .check_cast(dtype)
+                .map_err(|error| error.within(&entry.key))?;
+            lanes.push(Lane {
+                key: &entry.key,
+                tensors: [(&entry.tensor, dtype)],
+            });
         }
         // The widest first keeps every tensor aligned.
         lanes.sort_by_key(|lane| std::cmp::Reverse(lane.tensors[0].1.size()));
-        let mut metadata =
-            if let Values::Metadata(metadata) = &self.values { metadata.clone() } else { BTreeMap::new() };
+        let mut metadata = if let Values::Metadata(metadata) = &self.values {
+            metadata.clone()
+        } else {
+            BTreeMap::new()
+        };
         metadata.entry("format".into()).or_insert("pt".into());
         let (mut header, mut offsets) = (vec![0; 8], vec![0]);
         let mut json = serde_json::Serializer::new(&mut header);
         let unwritable = |error: serde_json::Error| error!(Io, "cannot write the header: {error}");
         let mut map = json.serialize_map(None).map_err(unwritable)?;
-        map.serialize_entry("__metadata__", &metadata).map_err(unwritable)?;
+        map.serialize_entry("__metadata__", &metadata)
+            .map_err(unwritable)?;
         for lane in &lanes {
-            let info = describe(lane, offsets[offsets.len() - 1]).map_err(|error| error.within(lane.key))?;
+            let info = describe(lane, offsets[offsets.len() - 1])
+                .map_err(|error| error.within(lane.key))?;
             offsets.push(info.data_offsets.1);
             map.serialize_entry(lane.key, &info).map_err(unwritable)?;
         }
@@ -94,7 +120,13 @@ impl Record {
     }
 }
 
-fn describe(&Lane { key, tensors: [(tensor, dtype)] }: &Lane<'_, 1>, offset: usize) -> Result<TensorInfo> {
+fn describe(
+    &Lane {
+        key,
+        tensors: [(tensor, dtype)],
+    }: &Lane<'_, 1>,
+    offset: usize,
+) -> Result<TensorInfo> {
     let mut shape = tensor.shape().to_vec();
     if key == "__metadata__" {
         bail!(Usage, "safetensors reserves this key; rename it");
@@ -104,8 +136,15 @@ fn describe(&Lane { key, tensors: [(tensor, dtype)] }: &Lane<'_, 1>, offset: usi
         let pairs = shape.pop().unwrap_or(1);
         shape.push(2 * pairs);
     }
-    let name = dtype
-        .to_safetensors()
-        .ok_or_else(|| error!(Unsupported, "safetensors has no {dtype}; drop or cast the tensor"))?;
-    Ok(TensorInfo { dtype: name, shape, data_offsets: (offset, offset + tensor.count() * dtype.size()) })
+    let name = dtype.to_safetensors().ok_or_else(|| {
+        error!(
+            Unsupported,
+            "safetensors has no {dtype}; drop or cast the tensor"
+        )
+    })?;
+    Ok(TensorInfo {
+        dtype: name,
+        shape,
+        data_offsets: (offset, offset + tensor.count() * dtype.size()),
+    })
 }

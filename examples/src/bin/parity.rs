@@ -7,7 +7,9 @@ use std::collections::HashMap;
 use anyhow::{Result, ensure};
 use burn::prelude::*;
 use pytorch_record::Trace;
-use pytorch_record_examples::{Invocation, asset, batch, encode, gpt2, minilm, resnet, smollm, whisper};
+use pytorch_record_examples::{
+    Invocation, asset, batch, encode, gpt2, minilm, resnet, smollm, whisper,
+};
 
 const TOLERANCE: f32 = 1e-4;
 
@@ -21,32 +23,57 @@ struct Reference {
 }
 
 fn main() -> Result<()> {
-    let Invocation { source, defaults, .. } = Invocation::read(minilm::SOURCE)?;
+    let Invocation {
+        source, defaults, ..
+    } = Invocation::read(minilm::SOURCE)?;
     let references: HashMap<String, Reference> =
         serde_json::from_str(include_str!("../../../tests/fixtures/ports/expected.json"))?;
     #[cfg(feature = "wgpu")]
     let device = Device::wgpu(Default::default());
     #[cfg(not(feature = "wgpu"))]
     let device = Device::flex();
-    let (trace, values) = (Trace::default(), |tensor: Tensor<2>| tensor.into_data().try_into_vec::<f32>());
+    let (trace, values) = (Trace::default(), |tensor: Tensor<2>| {
+        tensor.into_data().try_into_vec::<f32>()
+    });
 
     let (model, tokenizer) = minilm::load(&source, &device)?;
-    let mut outputs = vec![("minilm", values(model.embed(&tokenizer, &defaults.sentences, &device)?)?)];
+    let mut outputs = vec![(
+        "minilm",
+        values(model.embed(&tokenizer, &defaults.sentences, &device)?)?,
+    )];
     if source == minilm::SOURCE && !cfg!(feature = "wgpu") {
         let image = resnet::read_image(&asset("clock.png"), &device)?;
-        outputs.push(("resnet", values(resnet::load(resnet::SOURCE, &device)?.forward(image, &trace))?));
+        outputs.push((
+            "resnet",
+            values(resnet::load(resnet::SOURCE, &device)?.forward(image, &trace))?,
+        ));
 
         let (model, tokenizer) = gpt2::load(gpt2::SOURCE, &device)?;
-        outputs.push(("gpt2", values(model.forward(batch(&encode(&tokenizer, &defaults.prompt)?, &device), &trace))?));
+        outputs.push((
+            "gpt2",
+            values(model.forward(
+                batch(&encode(&tokenizer, &defaults.prompt)?, &device),
+                &trace,
+            ))?,
+        ));
 
         let (model, tokenizer) = smollm::load(smollm::SOURCE, &device)?;
-        let ids = batch(&encode(&tokenizer, &smollm::chat(&defaults.question))?, &device);
-        outputs.push(("smollm", values(model.forward(ids, &mut Default::default(), &trace))?));
+        let ids = batch(
+            &encode(&tokenizer, &smollm::chat(&defaults.question))?,
+            &device,
+        );
+        outputs.push((
+            "smollm",
+            values(model.forward(ids, &mut Default::default(), &trace))?,
+        ));
 
         let mut transcriber = whisper::load(whisper::SOURCE, &candle_core::Device::Cpu)?;
         let audio = transcriber.encode(&asset("speech.wav"))?;
         outputs.push(("whisper encoder", audio.flatten_all()?.to_vec1()?));
-        outputs.push(("whisper decoder", transcriber.decode_step(&transcriber.prompt()?, &audio)?));
+        outputs.push((
+            "whisper decoder",
+            transcriber.decode_step(&transcriber.prompt()?, &audio)?,
+        ));
     }
 
     let mut failed = 0;
@@ -59,7 +86,10 @@ fn main() -> Result<()> {
         failed += usize::from(error > TOLERANCE);
     }
     println!("parity: {} passed, {failed} failed", outputs.len() - failed);
-    ensure!(failed == 0, "an output differs from PyTorch's by more than {TOLERANCE:e} of its largest value");
+    ensure!(
+        failed == 0,
+        "an output differs from PyTorch's by more than {TOLERANCE:e} of its largest value"
+    );
     Ok(())
 }
 
@@ -68,7 +98,12 @@ impl Reference {
         if output.len() != self.count || output.iter().any(|value| !value.is_finite()) {
             return f32::INFINITY;
         }
-        output.iter().step_by(self.stride).zip(&self.values).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
+        output
+            .iter()
+            .step_by(self.stride)
+            .zip(&self.values)
+            .map(|(a, b)| (a - b).abs())
+            .fold(0.0, f32::max)
             / self.largest
     }
 }

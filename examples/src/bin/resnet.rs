@@ -22,14 +22,23 @@ fn main() -> anyhow::Result<()> {
     resnet::load(&source, &device)?.save_file(&burnpack)?;
     let model = resnet::ResNet::new(&device).try_load_file(&burnpack)?;
 
-    let image = resnet::read_image(&words.first().map_or(asset("clock.png"), Into::into), &device)?;
-    let probabilities = softmax(model.forward(image, &Trace::default()), 1).into_data().try_into_vec::<f32>()?;
+    let image = resnet::read_image(
+        &words.first().map_or(asset("clock.png"), Into::into),
+        &device,
+    )?;
+    let probabilities = softmax(model.forward(image, &Trace::default()), 1)
+        .into_data()
+        .try_into_vec::<f32>()?;
     // Burn reads the file lazily, so it is needed until here.
     std::fs::remove_file(burnpack)?;
-    let Classes { id2label } =
-        serde_json::from_slice(&std::fs::read(PyTorchFileRecorder::file(CLASS_NAMES, "config.json")?)?)?;
+    let Classes { id2label } = serde_json::from_slice(&std::fs::read(PyTorchFileRecorder::file(
+        CLASS_NAMES,
+        "config.json",
+    )?)?)?;
     let mut ranked: Vec<_> = probabilities.into_iter().enumerate().collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
-    ranked[..3].iter().for_each(|(class, probability)| println!("{:5.1}%  {}", 100.0 * probability, id2label[class]));
+    ranked[..3].iter().for_each(|(class, probability)| {
+        println!("{:5.1}%  {}", 100.0 * probability, id2label[class])
+    });
     Ok(())
 }

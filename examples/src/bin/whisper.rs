@@ -9,7 +9,14 @@ fn main() -> anyhow::Result<()> {
     let mut transcriber = whisper::load(&source, &Device::Cpu)?;
     let audio = transcriber.encode(&words.first().map_or(asset("speech.wav"), Into::into))?;
     let (tokenizer, prompt) = (transcriber.tokenizer.clone(), transcriber.prompt()?);
-    let end = tokenizer.token_to_id("<|endoftext|>").context("no end token")?;
-    println!("{}", continue_greedily(&tokenizer, prompt, end, 100, |ids| transcriber.decode_step(ids, &audio))?.trim());
+    let end = tokenizer
+        .token_to_id("<|endoftext|>")
+        .context("no end token")?;
+    println!(
+        "{}",
+        continue_greedily(&tokenizer, prompt, end, 100, |ids| transcriber
+            .decode_step(ids, &audio))?
+        .trim()
+    );
     Ok(())
 }

@@ -8,10 +8,19 @@ use pytorch_record_tests::*;
 use crate::in_memory;
 
 fn values(tensor: &Tensor) -> Vec<f32> {
-    tensor.to_dtype(DType::F32).unwrap().flatten_all().unwrap().to_vec1().unwrap()
+    tensor
+        .to_dtype(DType::F32)
+        .unwrap()
+        .flatten_all()
+        .unwrap()
+        .to_vec1()
+        .unwrap()
 }
 
-fn model<T>(args: LoadArgs, build: impl FnOnce(VarBuilder<'_>) -> candle_core::Result<T>) -> pytorch_record::Result<T> {
+fn model<T>(
+    args: LoadArgs,
+    build: impl FnOnce(VarBuilder<'_>) -> candle_core::Result<T>,
+) -> pytorch_record::Result<T> {
     open(args).candle_model(DType::F32, &Device::Cpu, build)
 }
 
@@ -24,32 +33,78 @@ fn small_net(vb: VarBuilder<'_>) -> candle_core::Result<Tensor> {
 
 #[test]
 fn tensors_have_torchs_values() {
-    let tensors = open(in_memory("formats/legacy_views/model.pt")).candle_tensors(DType::F32, &Device::Cpu).unwrap();
+    let tensors = open(in_memory("formats/legacy_views/model.pt"))
+        .candle_tensors(DType::F32, &Device::Cpu)
+        .unwrap();
     let expected = Expected::of("formats/legacy_views").tensors;
     assert_eq!(tensors.len(), expected.len());
     for (key, expected) in expected {
-        assert_eq!((tensors[&key].dims(), values(&tensors[&key])), (&expected.shape[..], expected.floats()), "{key}");
+        assert_eq!(
+            (tensors[&key].dims(), values(&tensors[&key])),
+            (&expected.shape[..], expected.floats()),
+            "{key}"
+        );
     }
 }
 
 #[test]
 fn dtypes_become_those_that_candle_computes_with() {
     let args = in_memory("formats/dtypes/model.pt").with_drop("uint64|float(32|64)|e8m0");
-    refused(open(args.clone()).candle_tensors(DType::BF16, &Device::Cpu), &["complex32", "cannot be cast"]);
-    let tensors = open(args.with_drop("complex|float4")).candle_tensors(DType::BF16, &Device::Cpu).unwrap();
-    let dtypes = ["int8", "int32", "bool", "uint8", "uint16", "float16", "float8_e5m2"].map(|key| tensors[key].dtype());
-    assert_eq!(dtypes, [DType::I64, DType::I64, DType::U8, DType::U8, DType::U32, DType::BF16, DType::BF16]);
-    let expected: Vec<_> =
-        Expected::of("formats/dtypes").tensors["int8"].bytes.iter().map(|&byte| f32::from(byte as i8)).collect();
+    refused(
+        open(args.clone()).candle_tensors(DType::BF16, &Device::Cpu),
+        &["complex32", "cannot be cast"],
+    );
+    let tensors = open(args.with_drop("complex|float4"))
+        .candle_tensors(DType::BF16, &Device::Cpu)
+        .unwrap();
+    let dtypes = [
+        "int8",
+        "int32",
+        "bool",
+        "uint8",
+        "uint16",
+        "float16",
+        "float8_e5m2",
+    ]
+    .map(|key| tensors[key].dtype());
+    assert_eq!(
+        dtypes,
+        [
+            DType::I64,
+            DType::I64,
+            DType::U8,
+            DType::U8,
+            DType::U32,
+            DType::BF16,
+            DType::BF16
+        ]
+    );
+    let expected: Vec<_> = Expected::of("formats/dtypes").tensors["int8"]
+        .bytes
+        .iter()
+        .map(|&byte| f32::from(byte as i8))
+        .collect();
     assert_eq!(values(&tensors["int8"]), expected);
 }
 
 #[test]
 fn a_model_computes_what_torch_does() {
-    let linear = model(in_memory("layers/linear_wide.pt"), |vb| candle_nn::linear(4, 6, vb)).unwrap();
+    let linear = model(in_memory("layers/linear_wide.pt"), |vb| {
+        candle_nn::linear(4, 6, vb)
+    })
+    .unwrap();
     let case = Expected::of("layers").under("linear_wide.");
-    let input = Tensor::from_vec(case["input0"].floats(), &case["input0"].shape[..], &Device::Cpu).unwrap();
-    assert_close(&values(&linear.forward(&input).unwrap()), &case["output"].floats(), "linear");
+    let input = Tensor::from_vec(
+        case["input0"].floats(),
+        &case["input0"].shape[..],
+        &Device::Cpu,
+    )
+    .unwrap();
+    assert_close(
+        &values(&linear.forward(&input).unwrap()),
+        &case["output"].floats(),
+        "linear",
+    );
 }
 
 #[test]
@@ -57,19 +112,31 @@ fn a_failed_request_counts_only_if_the_build_fails() {
     let source = || build::shapes([("encoder.dense.weight", [2]), ("encoder.norm.weight", [3])]);
     let probing = |vb: VarBuilder<'_>| {
         Ok([
-            vb.get(2, "dense.weight").or_else(|_| vb.get(2, "encoder.dense.weight"))?,
+            vb.get(2, "dense.weight")
+                .or_else(|_| vb.get(2, "encoder.dense.weight"))?,
             vb.get(3, "encoder.norm.weight")?,
         ])
     };
     assert_eq!(values(&model(source(), probing).unwrap()[0]), [0.0, 1.0]);
     refused(
         model(source(), |vb| vb.get(2, "encoder.linear.weight")),
-        &["1 missing", "Near encoder.linear.weight: encoder.dense.weight"],
+        &[
+            "1 missing",
+            "Near encoder.linear.weight: encoder.dense.weight",
+        ],
     );
-    refused(model(source(), |vb| vb.get(5, "encoder.dense.weight")), &["wrong shape", "[5] f32", "[2] f32"]);
-    refused(model(source(), |vb| vb.get(2, "encoder.dense.weight")), &["1 unused", "encoder.norm.weight"]);
     refused(
-        model(source(), |_| -> candle_core::Result<()> { candle_core::bail!("no such activation") }),
+        model(source(), |vb| vb.get(5, "encoder.dense.weight")),
+        &["wrong shape", "[5] f32", "[2] f32"],
+    );
+    refused(
+        model(source(), |vb| vb.get(2, "encoder.dense.weight")),
+        &["1 unused", "encoder.norm.weight"],
+    );
+    refused(
+        model(source(), |_| -> candle_core::Result<()> {
+            candle_core::bail!("no such activation")
+        }),
         &["no such activation"],
     );
 }
@@ -77,11 +144,24 @@ fn a_failed_request_counts_only_if_the_build_fails() {
 #[test]
 fn a_damaged_tensor_fails_the_load_even_as_a_probe() {
     let mut bytes = std::fs::read(fixture("layers/linear.pt")).unwrap();
-    let bias = read_all(fixture("layers/linear.pt")).unwrap().remove("bias").unwrap().bytes;
+    let bias = read_all(fixture("layers/linear.pt"))
+        .unwrap()
+        .remove("bias")
+        .unwrap()
+        .bytes;
     build::damage(&mut bytes, &bias);
     let args = LoadArgs::from_bytes(bytes);
-    refused(model(args.clone(), |vb| Ok((vb.get((4, 4), "weight")?, vb.get(4, "bias").ok()))), &["bias", "CRC"]);
-    assert!(model(args.with_allow_unused("bias"), |vb| vb.get((4, 4), "weight")).is_ok());
+    refused(
+        model(args.clone(), |vb| {
+            Ok((vb.get((4, 4), "weight")?, vb.get(4, "bias").ok()))
+        }),
+        &["bias", "CRC"],
+    );
+    assert!(
+        model(args.with_allow_unused("bias"), |vb| vb
+            .get((4, 4), "weight"))
+        .is_ok()
+    );
 }
 
 #[test]
@@ -89,10 +169,19 @@ fn a_sole_branch_and_wrapper_prefixes_are_unwrapped() {
     let training = || in_memory("formats/training/model.pt");
     refused(model(training(), small_net), &["`model`, `ema`"]);
     let last = model(training().with_drop("^model"), small_net).unwrap();
-    assert_eq!(values(&last), Expected::of("formats/training").tensors["ema.3.weight"].floats());
+    assert_eq!(
+        values(&last),
+        Expected::of("formats/training").tensors["ema.3.weight"].floats()
+    );
     let last = model(in_memory("formats/module_compiled/model.pt"), small_net).unwrap();
-    assert_eq!(values(&last), Expected::of("formats/module_compiled").tensors["_orig_mod.3.weight"].floats());
-    refused(model(build::shapes([("bert.w", [2])]), |vb| vb.get(2, "w")), &["1 missing"]);
+    assert_eq!(
+        values(&last),
+        Expected::of("formats/module_compiled").tensors["_orig_mod.3.weight"].floats()
+    );
+    refused(
+        model(build::shapes([("bert.w", [2])]), |vb| vb.get(2, "w")),
+        &["1 missing"],
+    );
 }
 
 #[test]
@@ -102,7 +191,22 @@ fn a_rank_gets_its_share_in_either_framework() {
         .with_shard("rows", 0, 1, 2)
         .with_key_remap("rows", "weight");
     let expected = Expected::of("operations").tensors["model.rows.dim0.1of2"].floats();
-    assert_eq!(values(&model(args.clone(), |vb| vb.get((3, 5), "weight")).unwrap()), expected);
-    let linear = burn::nn::LinearConfig::new(5, 3).with_bias(false).init(&burn::tensor::Device::flex());
-    assert_eq!(floats(open(args).load_into(linear).unwrap().weight.val().transpose()), expected);
+    assert_eq!(
+        values(&model(args.clone(), |vb| vb.get((3, 5), "weight")).unwrap()),
+        expected
+    );
+    let linear = burn::nn::LinearConfig::new(5, 3)
+        .with_bias(false)
+        .init(&burn::tensor::Device::flex());
+    assert_eq!(
+        floats(
+            open(args)
+                .load_into(linear)
+                .unwrap()
+                .weight
+                .val()
+                .transpose()
+        ),
+        expected
+    );
 }

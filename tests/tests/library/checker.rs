@@ -10,7 +10,9 @@ use crate::burn_models::small_net;
 use crate::in_memory;
 
 fn linear(inputs: usize, outputs: usize, bias: bool) -> Linear {
-    LinearConfig::new(inputs, outputs).with_bias(bias).init(&Device::flex())
+    LinearConfig::new(inputs, outputs)
+        .with_bias(bias)
+        .init(&Device::flex())
 }
 
 #[derive(Module, Debug)]
@@ -20,40 +22,88 @@ struct Stack {
 
 #[test]
 fn every_fault_is_listed_at_once() {
-    let weights =
-        (0..12).filter(|&i| i != 11).map(|i| (format!("net.{i}.weight"), if i == 7 { vec![3, 2] } else { vec![3, 5] }));
-    let source = build::shapes(weights.chain([("net.7.bias".into(), vec![3])])).with_key_remap("^net", "layers");
-    let (record, model) = (open(source), Stack { layers: (0..12).map(|_| linear(2, 3, false)).collect() });
+    let weights = (0..12).filter(|&i| i != 11).map(|i| {
+        (
+            format!("net.{i}.weight"),
+            if i == 7 { vec![3, 2] } else { vec![3, 5] },
+        )
+    });
+    let source = build::shapes(weights.chain([("net.7.bias".into(), vec![3])]))
+        .with_key_remap("^net", "layers");
+    let (record, model) = (
+        open(source),
+        Stack {
+            layers: (0..12).map(|_| linear(2, 3, false)).collect(),
+        },
+    );
     let report = record.check(&model);
-    let count = |kind| report.faults.iter().filter(|fault| fault.kind == kind).count();
-    assert_eq!([FaultKind::Missing, FaultKind::Unused, FaultKind::Shape].map(count), [1, 1, 10]);
+    let count = |kind| {
+        report
+            .faults
+            .iter()
+            .filter(|fault| fault.kind == kind)
+            .count()
+    };
+    assert_eq!(
+        [FaultKind::Missing, FaultKind::Unused, FaultKind::Shape].map(count),
+        [1, 1, 10]
+    );
     assert_eq!(refused(record.load_into(model), &[]), report.to_string());
     insta::assert_snapshot!(report);
 }
 
 #[test]
 fn rows_with_several_counters_fold_without_loss() {
-    let keys = (0..3).flat_map(|a| (0..4).map(move |b| (a, b))).filter(|&pair| pair != (1, 2));
-    let source = open(build::shapes(keys.map(|(a, b)| (format!("l.{a}.e.{b}.w"), [1])).chain([("x".into(), [2])])));
-    let report = source.check_against(&open(build::shapes([("x", [2])]))).to_string();
-    assert_mentions(&report, &["11 unused", "l.{0,2}.e.{0-3}.w", "l.1.e.{0-1,3}.w"]);
+    let keys = (0..3)
+        .flat_map(|a| (0..4).map(move |b| (a, b)))
+        .filter(|&pair| pair != (1, 2));
+    let source = open(build::shapes(
+        keys.map(|(a, b)| (format!("l.{a}.e.{b}.w"), [1]))
+            .chain([("x".into(), [2])]),
+    ));
+    let report = source
+        .check_against(&open(build::shapes([("x", [2])])))
+        .to_string();
+    assert_mentions(
+        &report,
+        &["11 unused", "l.{0,2}.e.{0-3}.w", "l.1.e.{0-1,3}.w"],
+    );
 }
 
 #[test]
 fn exemptions_are_by_kind_or_pattern() {
-    let extra = |key: &'static str, shape: &[usize]| build::shapes([("weight", vec![3, 2]), (key, shape.to_vec())]);
+    let extra = |key: &'static str, shape: &[usize]| {
+        build::shapes([("weight", vec![3, 2]), (key, shape.to_vec())])
+    };
     let load = |args: LoadArgs| open(args).load_into(linear(2, 3, false));
-    for (key, shape) in [("emb.position_ids", &[1, 8][..]), ("rotary.inv_freq", &[4]), ("h.0.attn.bias", &[1, 1, 8, 8])]
-    {
-        assert_eq!(open(extra(key, shape)).check(&linear(2, 3, false)).ignored[0].key, key);
+    for (key, shape) in [
+        ("emb.position_ids", &[1, 8][..]),
+        ("rotary.inv_freq", &[4]),
+        ("h.0.attn.bias", &[1, 1, 8, 8]),
+    ] {
+        assert_eq!(
+            open(extra(key, shape)).check(&linear(2, 3, false)).ignored[0].key,
+            key
+        );
     }
     refused(load(extra("h.0.attn.bias", &[8])), &["1 unused"]);
     refused(load(extra("bias", &[3])), &["the model's is None"]);
     assert!(load(extra("pooler.weight", &[2, 2]).with_allow_unused(r"^pooler\.")).is_ok());
 
-    let report = open(build::shapes([("weight", [3, 2])]).with_allow_missing("^bias$")).check(&linear(2, 3, true));
-    assert_eq!((report.fits(), report.left_alone), (true, vec!["bias".to_owned()]));
-    refused(load(build::shapes([("other", [1])]).with_allow_missing("").with_allow_unused("")), &["nothing filled"]);
+    let report = open(build::shapes([("weight", [3, 2])]).with_allow_missing("^bias$"))
+        .check(&linear(2, 3, true));
+    assert_eq!(
+        (report.fits(), report.left_alone),
+        (true, vec!["bias".to_owned()])
+    );
+    refused(
+        load(
+            build::shapes([("other", [1])])
+                .with_allow_missing("")
+                .with_allow_unused(""),
+        ),
+        &["nothing filled"],
+    );
 }
 
 #[test]
@@ -72,26 +122,42 @@ fn only_an_exact_alias_may_go_unused() {
 #[test]
 fn integers_never_fill_floats() {
     let load = |keys: &[&str]| {
-        let tensors = keys.iter().map(|key| (key, Values::new(DType::U8, &[3, 2], &[1u8; 6])));
+        let tensors = keys
+            .iter()
+            .map(|key| (key, Values::new(DType::U8, &[3, 2], &[1u8; 6])));
         open(LoadArgs::from_bytes(build::safetensors(tensors))).load_into(linear(2, 3, false))
     };
-    refused(load(&["weight"]), &["wrong dtype", "[3, 2] u8", "cast rule"]);
+    refused(
+        load(&["weight"]),
+        &["wrong dtype", "[3, 2] u8", "cast rule"],
+    );
     refused(load(&["qweight", "qzeros", "g_idx"]), &["GPTQ"]);
     refused(load(&["weight", "weight.absmax"]), &["bitsandbytes"]);
 }
 
 #[test]
 fn the_one_branch_that_fits_is_unwrapped() {
-    let (model, training) = (small_net(&Device::flex()), || in_memory("formats/training/model.pt"));
-    refused(open(training()).load_into(model.clone()), &["`model`, `ema`", r#".with_top_level_key("ema")"#]);
+    let (model, training) = (small_net(&Device::flex()), || {
+        in_memory("formats/training/model.pt")
+    });
+    refused(
+        open(training()).load_into(model.clone()),
+        &["`model`, `ema`", r#".with_top_level_key("ema")"#],
+    );
 
     let record = open(training().with_drop("^model"));
     assert_eq!(record.check(&model).unwrapped.as_deref(), Some("ema"));
     let loaded = record.load_into(model.clone()).unwrap();
-    assert_eq!(floats(loaded.1.gamma.val()), Expected::of("formats/training").tensors["ema.1.weight"].floats());
+    assert_eq!(
+        floats(loaded.1.gamma.val()),
+        Expected::of("formats/training").tensors["ema.1.weight"].floats()
+    );
 
     let compiled = open(in_memory("formats/module_compiled/model.pt")).check(&model);
-    assert_eq!((compiled.fits(), compiled.unwrapped.as_deref()), (true, Some("_orig_mod")));
+    assert_eq!(
+        (compiled.fits(), compiled.unwrapped.as_deref()),
+        (true, Some("_orig_mod"))
+    );
 }
 
 #[test]
@@ -102,12 +168,20 @@ fn rules_for_a_bare_state_dict_work_on_a_wrapped_one() {
         ("loss", &build::view("Float", 0, &[], &[])),
     ]);
     let args = LoadArgs::from_bytes(build::torch_zip(&object, &Values::counting(&[6], 0).bytes));
-    let model = || Stack { layers: vec![linear(2, 3, false)] };
+    let model = || Stack {
+        layers: vec![linear(2, 3, false)],
+    };
     assert_eq!(
-        open(args.clone().with_key_remap(r"^fc\.", "layers.0.")).check(&model()).unwrapped.as_deref(),
+        open(args.clone().with_key_remap(r"^fc\.", "layers.0."))
+            .check(&model())
+            .unwrapped
+            .as_deref(),
         Some("state_dict.module")
     );
-    assert_eq!(open(args).check(&model()).suggestions[0], r#".with_top_level_key("state_dict")"#);
+    assert_eq!(
+        open(args).check(&model()).suggestions[0],
+        r#".with_top_level_key("state_dict")"#
+    );
 }
 
 #[test]
@@ -125,7 +199,10 @@ fn unwrapping_never_skips_a_rule() {
 #[test]
 fn a_flat_prefix_that_some_keys_lack_is_not_dropped() {
     let source = build::shapes([("encoder.weight", [3, 2]), ("decoder.weight", [5, 3])]);
-    refused(open(source).load_into(linear(2, 3, false)), &["1 missing, 2 unused"]);
+    refused(
+        open(source).load_into(linear(2, 3, false)),
+        &["1 missing, 2 unused"],
+    );
 }
 
 #[derive(Module, Debug)]
@@ -138,20 +215,35 @@ struct Block {
 #[test]
 fn square_weights_beside_transposed_ones_need_a_layout() {
     let load = |args| {
-        open(args).load_into(Block { up: linear(4, 6, true), down: linear(6, 4, true), mix: linear(4, 4, true) })
+        open(args).load_into(Block {
+            up: linear(4, 6, true),
+            down: linear(6, 4, true),
+            mix: linear(4, 4, true),
+        })
     };
-    refused(load(layer("conv1d_block")), &[r#".with_transpose(r"^up\.weight$")"#]);
+    refused(
+        load(layer("conv1d_block")),
+        &[r#".with_transpose(r"^up\.weight$")"#],
+    );
     let transposed = || layer("conv1d_block").with_transpose("up|down");
     refused(
         load(transposed()),
-        &[r#"//   .with_transpose(r"^mix\.weight$")"#, r#"//   .with_keep_layout(r"^mix\.weight$")"#],
+        &[
+            r#"//   .with_transpose(r"^mix\.weight$")"#,
+            r#"//   .with_keep_layout(r"^mix\.weight$")"#,
+        ],
     );
     let block = load(transposed().with_transpose("mix")).unwrap();
     assert_runs_as_torch("conv1d_block", |inputs| {
-        block.mix.forward(block.down.forward(block.up.forward(inputs.get::<3>(0))))
+        block
+            .mix
+            .forward(block.down.forward(block.up.forward(inputs.get::<3>(0))))
     });
     let kept = load(transposed().with_keep_layout("mix")).unwrap();
-    assert_eq!(floats(kept.mix.weight.val().transpose()), floats(block.mix.weight.val()));
+    assert_eq!(
+        floats(kept.mix.weight.val().transpose()),
+        floats(block.mix.weight.val())
+    );
 }
 
 #[derive(Module, Debug)]
@@ -170,7 +262,11 @@ struct RotatingUnseen {
 
 #[test]
 fn a_rotary_rule_must_reach_every_layer() {
-    let source = || build::shapes(["0.q.weight", "0.k.weight", "1.q.weight", "1.k.weight"].map(|key| (key, [4, 1])));
+    let source = || {
+        build::shapes(
+            ["0.q.weight", "0.k.weight", "1.q.weight", "1.k.weight"].map(|key| (key, [4, 1])),
+        )
+    };
     let report = open(source().with_rotary_to_interleaved("^0", 4)).check_against(&open(source()));
     assert_mentions(&report.to_string(), &["2 unclear", "1.q.weight"]);
 }
@@ -180,20 +276,48 @@ fn a_rotary_layout_must_be_stated() {
     let rope = RotaryEncodingConfig::new(8, 4).init(&Device::flex());
     let source = || build::shapes([("q_proj.weight", [4, 1]), ("k_proj.weight", [4, 1])]);
     let load = |args| {
-        open(args).load_into(Rotating { q_proj: linear(1, 4, false), k_proj: linear(1, 4, false), rope: rope.clone() })
+        open(args).load_into(Rotating {
+            q_proj: linear(1, 4, false),
+            k_proj: linear(1, 4, false),
+            rope: rope.clone(),
+        })
     };
     refused(
         load(source()),
-        &[r#".with_rotary_to_interleaved(r"\b(q_proj|k_proj)\.", HEAD_DIM)"#, ".with_rotary_as_stored()"],
+        &[
+            r#".with_rotary_to_interleaved(r"\b(q_proj|k_proj)\.", HEAD_DIM)"#,
+            ".with_rotary_as_stored()",
+        ],
     );
-    refused(load(source().with_rotary_to_interleaved("q_proj", 4)), &["k_proj.weight", "must match this too"]);
-    assert_eq!(floats(load(source().with_rotary_as_stored()).unwrap().q_proj.weight.val()), [0.0, 1.0, 2.0, 3.0]);
+    refused(
+        load(source().with_rotary_to_interleaved("q_proj", 4)),
+        &["k_proj.weight", "must match this too"],
+    );
     assert_eq!(
-        floats(load(source().with_rotary_to_interleaved("_proj", 4)).unwrap().q_proj.weight.val()),
+        floats(
+            load(source().with_rotary_as_stored())
+                .unwrap()
+                .q_proj
+                .weight
+                .val()
+        ),
+        [0.0, 1.0, 2.0, 3.0]
+    );
+    assert_eq!(
+        floats(
+            load(source().with_rotary_to_interleaved("_proj", 4))
+                .unwrap()
+                .q_proj
+                .weight
+                .val()
+        ),
         [0.0, 2.0, 1.0, 3.0]
     );
     refused(
-        open(source().with_drop("k_")).load_into(RotatingUnseen { q_proj: linear(1, 4, false), rope }),
+        open(source().with_drop("k_")).load_into(RotatingUnseen {
+            q_proj: linear(1, 4, false),
+            rope,
+        }),
         &["RotaryEncoding"],
     );
 }

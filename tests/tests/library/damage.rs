@@ -7,7 +7,10 @@ use pytorch_record_tests::*;
 
 fn case(name: &str) -> (Vec<u8>, Expected) {
     let expected = Expected::of(&format!("formats/{name}"));
-    (fs::read(fixture("formats").join(name).join(&expected.input)).unwrap(), expected)
+    (
+        fs::read(fixture("formats").join(name).join(&expected.input)).unwrap(),
+        expected,
+    )
 }
 
 #[test]
@@ -37,7 +40,8 @@ fn any_flipped_byte_of_a_zip_is_refused_or_harmless() {
     let is_data = |at: usize| {
         expected.tensors.values().any(|tensor| {
             tensor.bytes.len() > 8
-                && (0..tensor.bytes.len().min(at)).any(|back| bytes[at - back..].starts_with(&tensor.bytes))
+                && (0..tensor.bytes.len().min(at))
+                    .any(|back| bytes[at - back..].starts_with(&tensor.bytes))
         })
     };
     for at in 0..bytes.len() {
@@ -45,7 +49,10 @@ fn any_flipped_byte_of_a_zip_is_refused_or_harmless() {
         flipped[at] ^= 0x10;
         match read_all(LoadArgs::from_bytes(flipped)) {
             Ok(found) => assert!(found == expected.tensors && !is_data(at), "byte {at}"),
-            Err(error) => assert!(!is_data(at) || error.to_string().contains("CRC"), "byte {at}: {error}"),
+            Err(error) => assert!(
+                !is_data(at) || error.to_string().contains("CRC"),
+                "byte {at}: {error}"
+            ),
         }
     }
 }
@@ -55,25 +62,53 @@ fn damage_outside_a_view_is_found_unless_the_view_is_a_ranks_share() {
     let mut bytes = build::torch_zip(&build::view("Byte", 0, &[8], &[1]), b"halfHALF");
     build::damage(&mut bytes, b"HALF");
     let args = LoadArgs::from_bytes(bytes);
-    refused(read_all(args.clone().with_split("tensor", ["a", "b"], 0).with_drop("b")), &["CRC"]);
-    assert_eq!(read_all(args.with_shard("", 0, 0, 2)).unwrap()["tensor"].bytes, b"half");
+    refused(
+        read_all(
+            args.clone()
+                .with_split("tensor", ["a", "b"], 0)
+                .with_drop("b"),
+        ),
+        &["CRC"],
+    );
+    assert_eq!(
+        read_all(args.with_shard("", 0, 0, 2)).unwrap()["tensor"].bytes,
+        b"half"
+    );
 }
 
 #[test]
 fn a_file_that_changes_after_opening_never_gives_a_mix() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, other) = (folder.path().join("model.safetensors"), folder.path().join("other"));
+    let (path, other) = (
+        folder.path().join("model.safetensors"),
+        folder.path().join("other"),
+    );
     let version = |start| build::safetensors([("w", Values::counting(&[4], start))]);
     let after = |change: &dyn Fn()| {
         fs::write(&path, version(0)).unwrap();
-        fs::File::options().write(true).open(&path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+        fs::File::options()
+            .write(true)
+            .open(&path)
+            .unwrap()
+            .set_modified(std::time::UNIX_EPOCH)
+            .unwrap();
         let record = open(&path);
         change();
         record.tensor("w").unwrap().to_f32()
     };
-    refused(after(&|| fs::write(&path, version(9)).unwrap()), &["changed after it was opened"]);
-    refused(after(&|| fs::write(&path, b"short").unwrap()), &["changed after it was opened"]);
-    let replace = || fs::write(&other, version(9)).and_then(|()| fs::rename(&other, &path)).unwrap();
+    refused(
+        after(&|| fs::write(&path, version(9)).unwrap()),
+        &["changed after it was opened"],
+    );
+    refused(
+        after(&|| fs::write(&path, b"short").unwrap()),
+        &["changed after it was opened"],
+    );
+    let replace = || {
+        fs::write(&other, version(9))
+            .and_then(|()| fs::rename(&other, &path))
+            .unwrap()
+    };
     assert_eq!(after(&replace).unwrap(), [0.0, 1.0, 2.0, 3.0]);
 }
 
@@ -82,8 +117,13 @@ fn a_file_that_changes_after_opening_never_gives_a_mix() {
 fn an_index_never_reaches_outside_its_folder_but_the_hub_cache_works() {
     use std::os::unix::fs::symlink;
     let root = tempfile::tempdir().unwrap();
-    let (snapshot, outside) = (root.path().join("snapshots/abc"), root.path().join("outside"));
-    fs::create_dir_all(&snapshot).and_then(|()| fs::create_dir(root.path().join("blobs"))).unwrap();
+    let (snapshot, outside) = (
+        root.path().join("snapshots/abc"),
+        root.path().join("outside"),
+    );
+    fs::create_dir_all(&snapshot)
+        .and_then(|()| fs::create_dir(root.path().join("blobs")))
+        .unwrap();
     for file in [&outside, &root.path().join("blobs/123")] {
         fs::write(file, build::safetensors([("w", Values::counting(&[1], 3))])).unwrap();
     }
@@ -100,7 +140,13 @@ fn an_index_never_reaches_outside_its_folder_but_the_hub_cache_works() {
         read_all(&snapshot)
     };
     assert_eq!(read("cached").unwrap()["w"].floats(), [3.0]);
-    for name in ["../../outside", outside.to_str().unwrap(), "..\\..\\outside", "linked", "up/outside"] {
+    for name in [
+        "../../outside",
+        outside.to_str().unwrap(),
+        "..\\..\\outside",
+        "linked",
+        "up/outside",
+    ] {
         refused(read(name), &["outside the checkpoint's folder"]);
     }
 }
@@ -109,16 +155,25 @@ fn an_index_never_reaches_outside_its_folder_but_the_hub_cache_works() {
 fn a_distributed_checkpoint_stays_in_its_folder_and_needs_all_its_files() {
     let with_name = |name: &[u8; 12]| {
         let folder = tempfile::tempdir().unwrap();
-        for file in fs::read_dir(fixture("formats/distributed")).unwrap().map(Result::unwrap) {
+        for file in fs::read_dir(fixture("formats/distributed"))
+            .unwrap()
+            .map(Result::unwrap)
+        {
             let mut bytes = fs::read(file.path()).unwrap();
-            if let Some(at) = bytes.windows(12).position(|window| window == b"__1_0.distcp") {
+            if let Some(at) = bytes
+                .windows(12)
+                .position(|window| window == b"__1_0.distcp")
+            {
                 bytes[at..at + 12].copy_from_slice(name);
             }
             fs::write(folder.path().join(file.file_name()), bytes).unwrap();
         }
         read_all(folder.path())
     };
-    refused(with_name(b"../_0.distcp"), &["outside the checkpoint's folder"]);
+    refused(
+        with_name(b"../_0.distcp"),
+        &["outside the checkpoint's folder"],
+    );
     refused(with_name(b"__7_0.distcp"), &["__7_0.distcp", "missing"]);
 }
 
@@ -126,14 +181,31 @@ fn a_distributed_checkpoint_stays_in_its_folder_and_needs_all_its_files() {
 fn a_pickle_error_gives_its_offset() {
     let error = read_all(LoadArgs::from_bytes(build::torch_zip(b"}\xff", b""))).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Damaged);
-    assert_mentions(&format!("{error:?}"), &["pickle byte 3", "unknown opcode 0xff"]);
+    assert_mentions(
+        &format!("{error:?}"),
+        &["pickle byte 3", "unknown opcode 0xff"],
+    );
 }
 
 #[test]
 fn sharing_without_tensors_costs_nothing() {
-    let doubling = [&b"]q\x000"[..], &b"h\x00h\x00\x86q\x000".repeat(200), b"h\x00"].concat();
-    let object = build::dict(&[("junk", &doubling), ("w", &build::view("Byte", 0, &[1], &[1]))]);
+    let doubling = [
+        &b"]q\x000"[..],
+        &b"h\x00h\x00\x86q\x000".repeat(200),
+        b"h\x00",
+    ]
+    .concat();
+    let object = build::dict(&[
+        ("junk", &doubling),
+        ("w", &build::view("Byte", 0, &[1], &[1])),
+    ]);
     let record = open(LoadArgs::from_bytes(build::torch_zip(&object, &[7])));
     assert_eq!(record.tensor("w").unwrap().to_bytes().unwrap(), [7]);
-    assert_eq!(record.value::<serde_pickle::Value>("junk").unwrap_err().kind(), ErrorKind::Limit);
+    assert_eq!(
+        record
+            .value::<serde_pickle::Value>("junk")
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Limit
+    );
 }

@@ -9,7 +9,10 @@ use zip::CompressionMethod;
 
 #[test]
 fn each_format_gives_torchs_tensors() {
-    let cases: Vec<_> = fs::read_dir(fixture("formats")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    let cases: Vec<_> = fs::read_dir(fixture("formats"))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name())
+        .collect();
     assert!(cases.len() >= 26);
     for case in cases {
         let folder = format!("formats/{}", case.display());
@@ -17,7 +20,11 @@ fn each_format_gives_torchs_tensors() {
         let path = fixture(&folder).join(input);
         assert_eq!(read_all(&path).unwrap(), tensors, "{folder}");
         if path.is_file() {
-            assert_eq!(read_all(LoadArgs::from_bytes(fs::read(path).unwrap())).unwrap(), tensors, "{folder} in memory");
+            assert_eq!(
+                read_all(LoadArgs::from_bytes(fs::read(path).unwrap())).unwrap(),
+                tensors,
+                "{folder} in memory"
+            );
         }
     }
 }
@@ -25,8 +32,14 @@ fn each_format_gives_torchs_tensors() {
 #[test]
 fn keys_keep_the_files_order_and_device() {
     let record = open(fixture("formats/saved_on_a_big_endian_gpu/model.pt"));
-    let found: Vec<_> = record.tensors().map(|tensor| (tensor.key(), tensor.device().unwrap())).collect();
-    assert_eq!(found, [("f32", "cuda:0"), ("bf16", "cuda:0"), ("c64", "cuda:0")]);
+    let found: Vec<_> = record
+        .tensors()
+        .map(|tensor| (tensor.key(), tensor.device().unwrap()))
+        .collect();
+    assert_eq!(
+        found,
+        [("f32", "cuda:0"), ("bf16", "cuda:0"), ("c64", "cuda:0")]
+    );
 }
 
 #[test]
@@ -38,35 +51,82 @@ fn values_beside_the_weights_deserialize() {
         out: String,
         optimizer: String,
     }
-    let record = open(LoadArgs::new(fixture("formats/training/model.pt")).with_top_level_key("model"));
-    let settings = Settings { lr: 0.25, layers: vec![4, 2], out: "runs/a".into(), optimizer: "adam".into() };
-    assert_eq!(record.value::<Settings>("hyper_parameters").unwrap(), settings);
+    let record =
+        open(LoadArgs::new(fixture("formats/training/model.pt")).with_top_level_key("model"));
+    let settings = Settings {
+        lr: 0.25,
+        layers: vec![4, 2],
+        out: "runs/a".into(),
+        optimizer: "adam".into(),
+    };
+    assert_eq!(
+        record.value::<Settings>("hyper_parameters").unwrap(),
+        settings
+    );
     assert_eq!(record.value::<u32>("epoch").unwrap(), 7);
-    assert_eq!(record.value::<f32>("optimizer.param_groups.0.momentum").unwrap(), 0.9);
-    assert_eq!(["best_loss", "accuracy"].map(|key| record.value::<f32>(key).unwrap()), [0.5, 0.75]);
-    assert_eq!(record.inspect(false).unwrap().values["seed"], (1u128 << 70).to_string());
-    refused(record.value::<u32>("epochs"), &["no value `epochs`", "epoch, "]);
+    assert_eq!(
+        record
+            .value::<f32>("optimizer.param_groups.0.momentum")
+            .unwrap(),
+        0.9
+    );
+    assert_eq!(
+        ["best_loss", "accuracy"].map(|key| record.value::<f32>(key).unwrap()),
+        [0.5, 0.75]
+    );
+    assert_eq!(
+        record.inspect(false).unwrap().values["seed"],
+        (1u128 << 70).to_string()
+    );
+    refused(
+        record.value::<u32>("epochs"),
+        &["no value `epochs`", "epoch, "],
+    );
     refused(record.value::<String>("epoch"), &["`epoch` does not fit"]);
-    assert_eq!(open(fixture("formats/distributed")).value::<u32>("step").unwrap(), 12);
-    assert_eq!(open(fixture("formats/safetensors")).value::<String>("note").unwrap(), "kept");
+    assert_eq!(
+        open(fixture("formats/distributed"))
+            .value::<u32>("step")
+            .unwrap(),
+        12
+    );
+    assert_eq!(
+        open(fixture("formats/safetensors"))
+            .value::<String>("note")
+            .unwrap(),
+        "kept"
+    );
 }
 
 #[test]
 fn a_top_level_key_selects_a_branch_or_lists_them() {
-    let branch = |key| read_all(LoadArgs::new(fixture("formats/training/model.pt")).with_top_level_key(key));
-    assert_eq!(branch("ema").unwrap(), Expected::of("formats/training").under("ema."));
-    refused(branch("state_dict"), &["`state_dict`", "model (8 tensors)", "ema (8 tensors)"]);
-    refused(branch("optimizer.moments"), &["optimizer.state (5 tensors)"]);
+    let branch =
+        |key| read_all(LoadArgs::new(fixture("formats/training/model.pt")).with_top_level_key(key));
+    assert_eq!(
+        branch("ema").unwrap(),
+        Expected::of("formats/training").under("ema.")
+    );
+    refused(
+        branch("state_dict"),
+        &["`state_dict`", "model (8 tensors)", "ema (8 tensors)"],
+    );
+    refused(
+        branch("optimizer.moments"),
+        &["optimizer.state (5 tensors)"],
+    );
 }
 
 #[test]
 fn other_files_are_named_for_what_they_are() {
     let no_tensors = build::torch_zip(&build::dict(&[("epoch", b"K\x03")]), b"");
-    let meta = b"ctorch._utils\n_rebuild_meta_tensor_no_storage\n(ctorch\nfloat32\n(K\x02t(K\x01tI00\ntR";
+    let meta =
+        b"ctorch._utils\n_rebuild_meta_tensor_no_storage\n(ctorch\nfloat32\n(K\x02t(K\x01tI00\ntR";
     let only_shapes = build::torch_zip(&build::dict(&[("w", meta)]), b"");
     let cases: [(&[u8], &str); 11] = [
         (b"", "empty"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        (
+            b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n",
+            "git lfs pull",
+        ),
         (b"\xef\xbb\xbf\n<html><body>Sign in</body></html>", "HTML"),
         (b"GGUF\x03\0\0\0\0\0\0\0", "GGUF"),
         (b"\x08\x09\x12\x07pytorch", "ONNX"),
@@ -75,7 +135,10 @@ fn other_files_are_named_for_what_they_are() {
         (&[0; 600], "truncated"),
         (&no_tensors, "no tensors"),
         (&only_shapes, "meta device"),
-        (&build::zip(&[("README.md", b"# A model")], CompressionMethod::STORE), "only: README.md"),
+        (
+            &build::zip(&[("README.md", b"# A model")], CompressionMethod::STORE),
+            "only: README.md",
+        ),
     ];
     for (bytes, phrase) in cases {
         refused(read_all(LoadArgs::from_bytes(bytes.to_vec())), &[phrase]);
@@ -85,8 +148,14 @@ fn other_files_are_named_for_what_they_are() {
 #[test]
 fn an_archive_of_several_checkpoints_lists_them() {
     let inner = fs::read(fixture("formats/state_dict/model.pt")).unwrap();
-    let archive = build::zip(&[("a/best.pt", &inner), ("a/last.pt", &inner)], CompressionMethod::STORE);
-    refused(read_all(LoadArgs::from_bytes(archive)), &["several", "a/best.pt, a/last.pt"]);
+    let archive = build::zip(
+        &[("a/best.pt", &inner), ("a/last.pt", &inner)],
+        CompressionMethod::STORE,
+    );
+    refused(
+        read_all(LoadArgs::from_bytes(archive)),
+        &["several", "a/best.pt, a/last.pt"],
+    );
 }
 
 /// A folder in which each file holds one tensor under the file's own name, and each index names one shard.
@@ -95,11 +164,21 @@ fn folder_of(names: &[&str]) -> Result<String, pytorch_record::Error> {
     for name in names {
         let path = folder.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
-        let shard = name.replace(".index.json", "").replace('.', "-00001-of-00001.");
-        let index = serde_json::to_vec(&BTreeMap::from([("weight_map", BTreeMap::from([(&shard, &shard)]))])).unwrap();
+        let shard = name
+            .replace(".index.json", "")
+            .replace('.', "-00001-of-00001.");
+        let index = serde_json::to_vec(&BTreeMap::from([(
+            "weight_map",
+            BTreeMap::from([(&shard, &shard)]),
+        )]))
+        .unwrap();
         fs::write(
             path,
-            if name.ends_with(".json") { index } else { build::safetensors([(name, Values::counting(&[1], 0))]) },
+            if name.ends_with(".json") {
+                index
+            } else {
+                build::safetensors([(name, Values::counting(&[1], 0))])
+            },
         )
         .unwrap();
     }
@@ -110,12 +189,35 @@ fn folder_of(names: &[&str]) -> Result<String, pytorch_record::Error> {
 fn a_folder_gives_its_one_model() {
     let shard = "pytorch_model-00001-of-00001.bin";
     let cases: [(&[&str], &str); 6] = [
-        (&["pytorch_model.bin", "model.safetensors", "training_args.bin"], "model.safetensors"),
-        (&["model.safetensors", "pytorch_model.bin.index.json", shard], shard),
-        (&["adapter_model.safetensors", "adapter_model.bin", "optimizer.pt"], "adapter_model.safetensors"),
-        (&["model.safetensors", "checkpoint-500/model.safetensors"], "model.safetensors"),
+        (
+            &[
+                "pytorch_model.bin",
+                "model.safetensors",
+                "training_args.bin",
+            ],
+            "model.safetensors",
+        ),
+        (
+            &["model.safetensors", "pytorch_model.bin.index.json", shard],
+            shard,
+        ),
+        (
+            &[
+                "adapter_model.safetensors",
+                "adapter_model.bin",
+                "optimizer.pt",
+            ],
+            "adapter_model.safetensors",
+        ),
+        (
+            &["model.safetensors", "checkpoint-500/model.safetensors"],
+            "model.safetensors",
+        ),
         (&["best.pth", "rng_state.pth"], "best.pth"),
-        (&["unet/diffusion_pytorch_model.safetensors"], "unet/diffusion_pytorch_model.safetensors"),
+        (
+            &["unet/diffusion_pytorch_model.safetensors"],
+            "unet/diffusion_pytorch_model.safetensors",
+        ),
     ];
     for (names, chosen) in cases {
         assert_eq!(folder_of(names).unwrap(), chosen);
@@ -132,18 +234,35 @@ fn a_folder_with_a_choice_or_a_gap_says_so() {
         folder_of(&["unet/model.safetensors", "vae/model.safetensors"]),
         &["unet/model.safetensors, vae/model.safetensors"],
     );
-    refused(folder_of(&["model.safetensors.index.json"]), &["model-00001-of-00001.safetensors", "missing"]);
-    refused(folder_of(&["model-00001-of-00002.safetensors"]), &["index.json", "missing"]);
-    refused(folder_of(&["training_args.bin"]), &["no PyTorch or safetensors weights"]);
+    refused(
+        folder_of(&["model.safetensors.index.json"]),
+        &["model-00001-of-00001.safetensors", "missing"],
+    );
+    refused(
+        folder_of(&["model-00001-of-00002.safetensors"]),
+        &["index.json", "missing"],
+    );
+    refused(
+        folder_of(&["training_args.bin"]),
+        &["no PyTorch or safetensors weights"],
+    );
 }
 
 #[test]
 fn an_unreadable_tensor_fails_only_who_needs_it() {
-    let object =
-        build::dict(&[("good", &build::view("Float", 0, &[2], &[1])), ("bad", &build::view("Float", 1, &[2], &[1]))]);
-    let record = open(LoadArgs::from_bytes(build::torch_zip(&object, &Values::counting(&[2], 5).bytes)));
+    let object = build::dict(&[
+        ("good", &build::view("Float", 0, &[2], &[1])),
+        ("bad", &build::view("Float", 1, &[2], &[1])),
+    ]);
+    let record = open(LoadArgs::from_bytes(build::torch_zip(
+        &object,
+        &Values::counting(&[2], 5).bytes,
+    )));
     assert_eq!(record.tensor("good").unwrap().to_f32().unwrap(), [5.0, 6.0]);
-    refused(record.tensor("bad").unwrap().to_f32(), &["bad", "outside its storage"]);
+    refused(
+        record.tensor("bad").unwrap().to_f32(),
+        &["bad", "outside its storage"],
+    );
 }
 
 #[test]
@@ -151,14 +270,30 @@ fn saving_writes_what_the_safetensors_crate_reads() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("out.safetensors");
     let args = LoadArgs::new(fixture("formats/dtypes/model.pt"));
-    refused(open(args.clone()).save_safetensors(&path), &["complex128", "safetensors has no c128"]);
-    open(args.with_drop("complex(32|128)|e5m3")).save_safetensors(&path).unwrap();
-    let (bytes, expected) = (fs::read(&path).unwrap(), Expected::of("formats/dtypes").tensors);
+    refused(
+        open(args.clone()).save_safetensors(&path),
+        &["complex128", "safetensors has no c128"],
+    );
+    open(args.with_drop("complex(32|128)|e5m3"))
+        .save_safetensors(&path)
+        .unwrap();
+    let (bytes, expected) = (
+        fs::read(&path).unwrap(),
+        Expected::of("formats/dtypes").tensors,
+    );
     let saved = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     assert_eq!(saved.len(), expected.len() - 3);
     for (key, view) in saved.iter() {
-        let columns = if expected[key].dtype == DType::F4x2 { 6 } else { 3 };
-        assert_eq!((view.shape(), view.data()), (&[2, columns][..], &expected[key].bytes[..]), "{key}");
+        let columns = if expected[key].dtype == DType::F4x2 {
+            6
+        } else {
+            3
+        };
+        assert_eq!(
+            (view.shape(), view.data()),
+            (&[2, columns][..], &expected[key].bytes[..]),
+            "{key}"
+        );
     }
 }
 
@@ -168,6 +303,11 @@ fn a_record_can_be_shared_between_threads() {
     let record: Record = open(fixture("formats/rezipped/deflated.pt"));
     is_shareable(&record);
     let read = || Values::read(record.tensor("transposed").unwrap()).unwrap();
-    let found = std::thread::scope(|scope| [scope.spawn(read), scope.spawn(read)].map(|thread| thread.join().unwrap()));
-    assert_eq!(found, [0, 1].map(|_| Expected::of("formats/rezipped").tensors["transposed"].clone()));
+    let found = std::thread::scope(|scope| {
+        [scope.spawn(read), scope.spawn(read)].map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(
+        found,
+        [0, 1].map(|_| Expected::of("formats/rezipped").tensors["transposed"].clone())
+    );
 }

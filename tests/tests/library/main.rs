@@ -39,5 +39,7 @@ fn captured(print: impl FnOnce(Output)) -> String {
 
 /// A fixture from memory, so that messages hold no path.
 fn in_memory(path: &str) -> pytorch_record::LoadArgs {
-    pytorch_record::LoadArgs::from_bytes(std::fs::read(pytorch_record_tests::fixture(path)).unwrap())
+    pytorch_record::LoadArgs::from_bytes(
+        std::fs::read(pytorch_record_tests::fixture(path)).unwrap(),
+    )
 }

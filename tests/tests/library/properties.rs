@@ -32,7 +32,10 @@ fn plain_values() -> impl Strategy<Value = Value> {
 /// The storage positions of a view's elements, by the plainest loop.
 fn positions(offset: usize, axes: &[(usize, usize)]) -> Vec<usize> {
     axes.iter().fold(vec![offset], |starts, &(len, stride)| {
-        starts.iter().flat_map(|start| (0..len).map(move |i| start + i * stride)).collect()
+        starts
+            .iter()
+            .flat_map(|start| (0..len).map(move |i| start + i * stride))
+            .collect()
     })
 }
 
@@ -47,18 +50,45 @@ fn check_view(class: &str, dtype: DType, offset: usize, axes: &[(usize, usize)])
     let expected = Values {
         dtype,
         shape: shape.clone(),
-        bytes: positions.iter().flat_map(|at| &storage[at * width..][..width]).copied().collect(),
+        bytes: positions
+            .iter()
+            .flat_map(|at| &storage[at * width..][..width])
+            .copied()
+            .collect(),
     };
-    let record = open(LoadArgs::from_bytes(build::torch_zip(&build::view(class, offset, &shape, &strides), &storage)));
-    assert!(Values::read(record.tensor("tensor").unwrap()).unwrap() == expected, "{class} {axes:?}");
+    let record = open(LoadArgs::from_bytes(build::torch_zip(
+        &build::view(class, offset, &shape, &strides),
+        &storage,
+    )));
+    assert!(
+        Values::read(record.tensor("tensor").unwrap()).unwrap() == expected,
+        "{class} {axes:?}"
+    );
     if dtype == DType::BF16 {
-        let widened = expected.bytes.chunks(2).map(|bits| f32::from_le_bytes([0, 0, bits[0], bits[1]]));
-        assert!(widened.eq(record.tensor("tensor").unwrap().to_f32().unwrap()), "{axes:?} as f32");
+        let widened = expected
+            .bytes
+            .chunks(2)
+            .map(|bits| f32::from_le_bytes([0, 0, bits[0], bits[1]]));
+        assert!(
+            widened.eq(record.tensor("tensor").unwrap().to_f32().unwrap()),
+            "{axes:?} as f32"
+        );
     }
     if dtype != DType::C128 {
-        let dense = open(LoadArgs::from_bytes(build::safetensors([("tensor", expected)])));
+        let dense = open(LoadArgs::from_bytes(build::safetensors([(
+            "tensor", expected,
+        )])));
         assert!(
-            record.diff(&dense, Tolerances { relative: Some(0.0), absolute: Some(0.0) }).unwrap().is_same(),
+            record
+                .diff(
+                    &dense,
+                    Tolerances {
+                        relative: Some(0.0),
+                        absolute: Some(0.0)
+                    }
+                )
+                .unwrap()
+                .is_same(),
             "{axes:?} streamed"
         );
     }

@@ -35,7 +35,10 @@ const CASES: &[(Build, &str, &[&str])] = &[
         &["stack_last"],
     ),
     (
-        |args| args.with_transpose("fused").with_key_remap("fused", "transpose"),
+        |args| {
+            args.with_transpose("fused")
+                .with_key_remap("fused", "transpose")
+        },
         "transpose = 'fused'; [[rule]]; rename = 'fused'; to = 'transpose'",
         &["transpose"],
     ),
@@ -55,7 +58,10 @@ const CASES: &[(Build, &str, &[&str])] = &[
         &["tie"],
     ),
     (
-        |args| args.with_rotary_to_interleaved("fused|bias", 6).with_key_remap("fused|bias", "rotary.$0"),
+        |args| {
+            args.with_rotary_to_interleaved("fused|bias", 6)
+                .with_key_remap("fused|bias", "rotary.$0")
+        },
         "rotary = 'fused|bias'; to = 'interleaved'; head_dim = 6; [[rule]]; rename = 'fused|bias'; to = 'rotary.$0'",
         &["rotary.fused", "rotary.bias"],
     ),
@@ -69,12 +75,18 @@ const CASES: &[(Build, &str, &[&str])] = &[
         &["tie"],
     ),
     (
-        |args| args.with_partial_rotary_to_interleaved("fused", 6, 4).with_key_remap("fused", "partial_rotary"),
+        |args| {
+            args.with_partial_rotary_to_interleaved("fused", 6, 4)
+                .with_key_remap("fused", "partial_rotary")
+        },
         "rotary = 'fused'; to = 'interleaved'; head_dim = 6; rotary_dim = 4; [[rule]]; rename = 'fused'; to = 'partial_rotary'",
         &["partial_rotary"],
     ),
     (
-        |args| args.with_cast("fused", DType::BF16).with_key_remap("fused", "cast"),
+        |args| {
+            args.with_cast("fused", DType::BF16)
+                .with_key_remap("fused", "cast")
+        },
         "cast = 'fused'; dtype = 'bfloat16'; [[rule]]; rename = 'fused'; to = 'cast'",
         &["cast"],
     ),
@@ -95,7 +107,9 @@ fn source() -> LoadArgs {
     LoadArgs::new(fixture("operations/source.pt"))
 }
 
-fn with_file(text: impl AsRef<[u8]>) -> Result<std::collections::BTreeMap<String, Values>, pytorch_record::Error> {
+fn with_file(
+    text: impl AsRef<[u8]>,
+) -> Result<std::collections::BTreeMap<String, Values>, pytorch_record::Error> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, text).unwrap();
     read_all(source().with_rules_file(&file))
@@ -106,11 +120,20 @@ fn each_rule_does_what_torch_does() {
     let expected = Expected::of("operations").tensors;
     for (build, toml, keys) in CASES {
         let built = read_all(build(source())).unwrap();
-        keys.iter().for_each(|&key| assert_eq!(built[key], expected[key], "{key}"));
-        assert_eq!(with_file(format!("[[rule]]; {toml}").replace("; ", "\n")).unwrap(), built, "{toml}");
+        keys.iter()
+            .for_each(|&key| assert_eq!(built[key], expected[key], "{key}"));
+        assert_eq!(
+            with_file(format!("[[rule]]; {toml}").replace("; ", "\n")).unwrap(),
+            built,
+            "{toml}"
+        );
         // The checker writes a record's rules back out.
         let record = open(build(source()));
-        assert_eq!(with_file(record.check_against(&record).rules_file).unwrap(), built, "{toml}");
+        assert_eq!(
+            with_file(record.check_against(&record).rules_file).unwrap(),
+            built,
+            "{toml}"
+        );
     }
 }
 
@@ -123,12 +146,18 @@ fn shards_are_torchs_chunks_from_any_source() {
         ("formats/distributed", "model.columns"),
         ("formats/distributed", "model.short"),
     ] {
-        for (dim, world_size, rank) in [0, 1]
-            .into_iter()
-            .flat_map(|dim| [2, 4].into_iter().flat_map(move |size| (0..size).map(move |rank| (dim, size, rank))))
-        {
-            let found = read_all(LoadArgs::new(fixture(path)).with_shard(key, dim, rank, world_size)).unwrap();
-            assert_eq!(found[key], expected[&format!("{key}.dim{dim}.{rank}of{world_size}")]);
+        for (dim, world_size, rank) in [0, 1].into_iter().flat_map(|dim| {
+            [2, 4]
+                .into_iter()
+                .flat_map(move |size| (0..size).map(move |rank| (dim, size, rank)))
+        }) {
+            let found =
+                read_all(LoadArgs::new(fixture(path)).with_shard(key, dim, rank, world_size))
+                    .unwrap();
+            assert_eq!(
+                found[key],
+                expected[&format!("{key}.dim{dim}.{rank}of{world_size}")]
+            );
         }
     }
 }
@@ -136,34 +165,92 @@ fn shards_are_torchs_chunks_from_any_source() {
 #[test]
 fn a_repeating_rename_settles_or_fails() {
     let nested = || build::shapes([("module.module.module.w", [1]), ("module.b", [1])]);
-    let record = open(nested().with_repeated_key_remap(r"^module\.", "").with_drop("^b$"));
-    assert_eq!(record.tensors().map(|tensor| tensor.key()).collect::<Vec<_>>(), ["w"]);
+    let record = open(
+        nested()
+            .with_repeated_key_remap(r"^module\.", "")
+            .with_drop("^b$"),
+    );
+    assert_eq!(
+        record
+            .tensors()
+            .map(|tensor| tensor.key())
+            .collect::<Vec<_>>(),
+        ["w"]
+    );
     assert_eq!(record.rule_counts()[0].rounds, [2, 1, 1]);
-    refused(read_all(nested().with_repeated_key_remap("^", "x")), &["rule 1", "never settles"]);
-    refused(read_all(nested().with_repeated_key_remap(".", "$0$0")), &["rule 1", "never settles"]);
+    refused(
+        read_all(nested().with_repeated_key_remap("^", "x")),
+        &["rule 1", "never settles"],
+    );
+    refused(
+        read_all(nested().with_repeated_key_remap(".", "$0$0")),
+        &["rule 1", "never settles"],
+    );
 }
 
 #[test]
 fn a_bad_rule_names_its_cause() {
     let cases: &[(Build, &[&str])] = &[
-        (|args| args.with_key_remap("(", ""), &["rule 1", "not a valid regex", "unclosed group"]),
-        (|args| args.with_key_remap("(fused)", "$1_x"), &["write ${1}_x"]),
-        (|args| args.with_key_remap("(fused)", "$2"), &["does not exist", "1 group"]),
-        (|args| args.with_key_remap("(fused)", r"\1"), &["Python", "${1}"]),
-        (|args| args.with_key_remap("other", "fused"), &["fused [12, 5] and other [12, 5] both become `fused`"]),
-        (|args| args.with_split("fused", ["a", "b"], 1), &["fused", "[12, 5]", "2 equal parts"]),
-        (|args| args.with_concat(["fused", "absent"], "x", 0), &["one tensor for each pattern"]),
-        (|args| args.with_concat(["fused", "cube"], "x", 0), &["cannot be joined"]),
         (
-            |args| args.with_drop(r"experts\.3\.").with_stack(r"experts\.(\d+)", "x", 0),
+            |args| args.with_key_remap("(", ""),
+            &["rule 1", "not a valid regex", "unclosed group"],
+        ),
+        (
+            |args| args.with_key_remap("(fused)", "$1_x"),
+            &["write ${1}_x"],
+        ),
+        (
+            |args| args.with_key_remap("(fused)", "$2"),
+            &["does not exist", "1 group"],
+        ),
+        (
+            |args| args.with_key_remap("(fused)", r"\1"),
+            &["Python", "${1}"],
+        ),
+        (
+            |args| args.with_key_remap("other", "fused"),
+            &["fused [12, 5] and other [12, 5] both become `fused`"],
+        ),
+        (
+            |args| args.with_split("fused", ["a", "b"], 1),
+            &["fused", "[12, 5]", "2 equal parts"],
+        ),
+        (
+            |args| args.with_concat(["fused", "absent"], "x", 0),
+            &["one tensor for each pattern"],
+        ),
+        (
+            |args| args.with_concat(["fused", "cube"], "x", 0),
+            &["cannot be joined"],
+        ),
+        (
+            |args| {
+                args.with_drop(r"experts\.3\.")
+                    .with_stack(r"experts\.(\d+)", "x", 0)
+            },
             &["rule 2", "each index from 0"],
         ),
         (|args| args.with_permute("cube", [0, 0, 1]), &["no order"]),
-        (|args| args.with_reshape("cube", [5, -1]), &["cannot be reshaped"]),
-        (|args| args.with_tie("fused", "other"), &["other is tied to fused", "values differ"]),
-        (|args| args.with_rotary_to_interleaved("fused", 8), &["no multiple"]),
-        (|args| args.with_shard("fused", 0, 2, 2), &["below the world size"]),
-        (|args| args.with_shard("bias", 1, 0, 2), &["bias", "no dimension 1"]),
+        (
+            |args| args.with_reshape("cube", [5, -1]),
+            &["cannot be reshaped"],
+        ),
+        (
+            |args| args.with_tie("fused", "other"),
+            &["other is tied to fused", "values differ"],
+        ),
+        (
+            |args| args.with_rotary_to_interleaved("fused", 8),
+            &["no multiple"],
+        ),
+        (
+            |args| args.with_shard("fused", 0, 2, 2),
+            &["below the world size"],
+        ),
+        (
+            |args| args.with_shard("bias", 1, 0, 2),
+            &["bias", "no dimension 1"],
+        ),
     ];
     for (build, phrases) in cases {
         refused(read_all(build(source())), phrases);
@@ -173,12 +260,17 @@ fn a_bad_rule_names_its_cause() {
 #[test]
 fn a_rules_file_works_as_people_save_it() {
     let clean = "version = 1\n[[rule]]\ndrop = '^experts'\n";
-    for variant in
-        [clean.replace('\n', "\r\n"), format!("\u{feff}{clean}"), clean.replace("version = 1\n", "# mine\n\n")]
-    {
+    for variant in [
+        clean.replace('\n', "\r\n"),
+        format!("\u{feff}{clean}"),
+        clean.replace("version = 1\n", "# mine\n\n"),
+    ] {
         assert_eq!(with_file(variant).unwrap().len(), 5);
     }
-    let utf16: Vec<u8> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = format!("\u{feff}{clean}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     refused(with_file(utf16), &["UTF-8"]);
 }
 
@@ -187,11 +279,26 @@ fn an_error_in_a_rules_file_gives_its_line() {
     let cases: [(&str, &[&str]); 8] = [
         ("\n[[rule]]\ndrop = \"a\\.b\"", &["line 3", "single quotes"]),
         ("[[rule]]\ndrop = ‘a’", &["line 2", "straight quotes"]),
-        ("[[rule]]\ndrop = 'a'\n\n[[rule]]\nrename = '('\nto = ''", &["line 4", "rule 2", "regex"]),
-        ("[[rule]]\nrename = 'a'\ninto = 'b'", &["line 1", "lacks `to`"]),
-        ("[[rule]]\nrenme = 'a'", &["line 1", "exactly one of rename", "renme"]),
-        ("[[rule]]\ndrop = 'a'\ntop_level_key = 'model'", &["above the first"]),
-        ("\n\n[[rule]]\nsplit = 'cube'\ninto = ['a', 'b', 'c']", &["line 3", "cube", "3 equal parts"]),
+        (
+            "[[rule]]\ndrop = 'a'\n\n[[rule]]\nrename = '('\nto = ''",
+            &["line 4", "rule 2", "regex"],
+        ),
+        (
+            "[[rule]]\nrename = 'a'\ninto = 'b'",
+            &["line 1", "lacks `to`"],
+        ),
+        (
+            "[[rule]]\nrenme = 'a'",
+            &["line 1", "exactly one of rename", "renme"],
+        ),
+        (
+            "[[rule]]\ndrop = 'a'\ntop_level_key = 'model'",
+            &["above the first"],
+        ),
+        (
+            "\n\n[[rule]]\nsplit = 'cube'\ninto = ['a', 'b', 'c']",
+            &["line 3", "cube", "3 equal parts"],
+        ),
         ("version = 2", &["version 2", "update"]),
     ];
     for (text, phrases) in cases {
@@ -201,15 +308,26 @@ fn an_error_in_a_rules_file_gives_its_line() {
 
 #[test]
 fn lora_merges_as_peft_does() {
-    let (expected, base) = (Expected::of("lora"), LoadArgs::new(fixture("lora/base.safetensors")));
+    let (expected, base) = (
+        Expected::of("lora"),
+        LoadArgs::new(fixture("lora/base.safetensors")),
+    );
     for adapter in ["plain", "patterns", "transposed", "mixed"] {
         let (found, expected) = (
             read_all(base.clone().with_lora(fixture("lora").join(adapter))).unwrap(),
             expected.under(&format!("{adapter}.")),
         );
         assert!(found.keys().eq(expected.keys()), "{adapter}");
-        found.iter().for_each(|(key, values)| assert_close(&values.floats(), &expected[key].floats(), key));
+        found
+            .iter()
+            .for_each(|(key, values)| assert_close(&values.floats(), &expected[key].floats(), key));
     }
-    refused(read_all(base.with_lora(fixture("lora/dora"))), &["use_dora", "not implemented"]);
-    refused(read_all(source().with_lora(fixture("lora/plain"))), &["conv.weight", "base model lacks"]);
+    refused(
+        read_all(base.with_lora(fixture("lora/dora"))),
+        &["use_dora", "not implemented"],
+    );
+    refused(
+        read_all(source().with_lora(fixture("lora/plain"))),
+        &["conv.weight", "base model lacks"],
+    );
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use burn::nn::transformer::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
+use burn::nn::transformer::{
+    TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
+};
 use burn::prelude::*;
 use pytorch_record::{LoadArgs, Report};
 use pytorch_record_tests::*;
@@ -18,8 +20,14 @@ type Pair = (String, String, Vec<usize>);
 /// from 0 on both sides.
 fn pairs(scheme: &str) -> Vec<Pair> {
     let counter = Regex::new(r"\{(\d+)\}").unwrap();
-    let (mut pairs, mut pending) =
-        (Vec::new(), scheme.lines().filter(|line| !line.starts_with('#')).map(String::from).collect::<Vec<_>>());
+    let (mut pairs, mut pending) = (
+        Vec::new(),
+        scheme
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(String::from)
+            .collect::<Vec<_>>(),
+    );
     while let Some(line) = pending.pop() {
         let fields: Vec<_> = line.split_whitespace().collect();
         if let Some(found) = counter.captures(fields[0]) {
@@ -34,7 +42,10 @@ fn pairs(scheme: &str) -> Vec<Pair> {
             pending.extend((0..found[1].parse().unwrap()).map(fill));
             continue;
         }
-        let shape: Vec<usize> = fields[2].split('x').map(|dim| dim.parse().unwrap()).collect();
+        let shape: Vec<usize> = fields[2]
+            .split('x')
+            .map(|dim| dim.parse().unwrap())
+            .collect();
         let leaves = ["weight", "bias", "running_mean", "running_var"]
             .into_iter()
             .take(fields.get(3).map_or(1, |kind| 2 * kind.len()));
@@ -42,7 +53,11 @@ fn pairs(scheme: &str) -> Vec<Pair> {
             (
                 format!("{}.{leaf}", fields[0]),
                 format!("{}.{leaf}", fields[1]),
-                if leaf == "weight" { shape.clone() } else { shape[..1].into() },
+                if leaf == "weight" {
+                    shape.clone()
+                } else {
+                    shape[..1].into()
+                },
             )
         }));
     }
@@ -51,7 +66,10 @@ fn pairs(scheme: &str) -> Vec<Pair> {
 
 /// The report, and the source as its rules file alone converts it.
 fn converted(source: LoadArgs, target: LoadArgs) -> (Report, BTreeMap<String, Values>) {
-    let (report, file) = (open(source.clone()).check_against(&open(target)), tempfile::NamedTempFile::new().unwrap());
+    let (report, file) = (
+        open(source.clone()).check_against(&open(target)),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
     fs::write(&file, &report.rules_file).unwrap();
     (report, read_all(source.with_rules_file(&file)).unwrap())
 }
@@ -60,11 +78,21 @@ fn converted(source: LoadArgs, target: LoadArgs) -> (Report, BTreeMap<String, Va
 #[track_caller]
 fn solve(pairs: &[Pair], name: &str) -> (Report, usize) {
     let source = build::shapes(pairs.iter().map(|(key, _, shape)| (key, shape)));
-    let (report, found) = converted(source.clone(), build::shapes(pairs.iter().map(|(_, key, shape)| (key, shape))));
+    let (report, found) = converted(
+        source.clone(),
+        build::shapes(pairs.iter().map(|(_, key, shape)| (key, shape))),
+    );
     let stored = read_all(source).unwrap();
-    let filled: Vec<_> = pairs.iter().filter(|(_, to, _)| found.contains_key(to)).collect();
+    let filled: Vec<_> = pairs
+        .iter()
+        .filter(|(_, to, _)| found.contains_key(to))
+        .collect();
     filled.iter().for_each(|(from, to, _)| {
-        assert!(found[to] == stored[from], "{name}: {to} is not {from}\n{}", report.rules_file)
+        assert!(
+            found[to] == stored[from],
+            "{name}: {to} is not {from}\n{}",
+            report.rules_file
+        )
     });
     (report, filled.len())
 }
@@ -75,25 +103,37 @@ fn real_naming_schemes_come_out_right_in_both_directions() {
     for entry in fs::read_dir(fixture("../schemes")).unwrap() {
         let path = entry.unwrap().path();
         let forward = pairs(&fs::read_to_string(&path).unwrap());
-        let backward: Vec<_> = forward.iter().cloned().map(|(from, to, shape)| (to, from, shape)).collect();
+        let backward: Vec<_> = forward
+            .iter()
+            .cloned()
+            .map(|(from, to, shape)| (to, from, shape))
+            .collect();
         for pairs in [forward, backward] {
             right += solve(&pairs, &path.display().to_string()).1;
             all += pairs.len();
         }
         schemes += 1;
     }
-    assert!(schemes >= 10 && 100 * right >= 95 * all, "{right} of {all} keys in {schemes} schemes");
+    assert!(
+        schemes >= 10 && 100 * right >= 95 * all,
+        "{right} of {all} keys in {schemes} schemes"
+    );
 }
 
 #[test]
 fn what_evidence_cannot_settle_stays_open() {
     let (report, right) = solve(
-        &pairs("m.{2}.gate_proj f.{2}.w1 6x4\nm.{2}.up_proj f.{2}.w3 6x4\nm.{2}.down_proj f.{2}.w2 4x6"),
+        &pairs(
+            "m.{2}.gate_proj f.{2}.w1 6x4\nm.{2}.up_proj f.{2}.w3 6x4\nm.{2}.down_proj f.{2}.w2 4x6",
+        ),
         "gates",
     );
     assert_eq!(right, 2);
     insta::assert_snapshot!(report.rules_file);
-    assert_eq!(solve(&pairs("foo.bar.baz x 4x4\nqux y.z 4x4"), "no words").1, 0);
+    assert_eq!(
+        solve(&pairs("foo.bar.baz x 4x4\nqux y.z 4x4"), "no words").1,
+        0
+    );
 }
 
 #[test]
@@ -104,15 +144,25 @@ fn renumbering_never_catches_its_own_results() {
         "net.0 stem 4x4\nnet.1 net.0 4x4\nnet.2 net.1 4x4",
         "a b 2x3\nb a 5x7",
     ] {
-        assert_eq!(solve(&pairs(scheme), scheme).1, scheme.lines().count(), "{scheme}");
+        assert_eq!(
+            solve(&pairs(scheme), scheme).1,
+            scheme.lines().count(),
+            "{scheme}"
+        );
     }
 }
 
 #[test]
 fn keys_are_escaped_in_rules() {
-    let pairs = [("a+(b)$1'\"\u{1b}[0m.weight", "c$0\\.weight"), ("x\n]].é.bias", "y*.bias")];
-    let pairs: Vec<_> =
-        pairs.into_iter().zip(2..).map(|((from, to), len)| (from.into(), to.into(), vec![len])).collect();
+    let pairs = [
+        ("a+(b)$1'\"\u{1b}[0m.weight", "c$0\\.weight"),
+        ("x\n]].é.bias", "y*.bias"),
+    ];
+    let pairs: Vec<_> = pairs
+        .into_iter()
+        .zip(2..)
+        .map(|((from, to), len)| (from.into(), to.into(), vec![len]))
+        .collect();
     let (report, right) = solve(&pairs, "odd keys");
     assert_eq!(right, 2);
     assert!(!format!("{report}{}", report.rules_file).contains('\u{1b}'));
@@ -126,7 +176,11 @@ fn a_split_a_transpose_and_a_tie_are_suggested() {
         ("mlp.c_fc.bias", vec![6]),
         ("wte.weight", vec![9, 4]),
     ]);
-    let wanted = [("mha.query.weight", vec![4, 4]), ("mha.key.weight", vec![2, 4]), ("mha.value.weight", vec![2, 4])];
+    let wanted = [
+        ("mha.query.weight", vec![4, 4]),
+        ("mha.key.weight", vec![2, 4]),
+        ("mha.value.weight", vec![2, 4]),
+    ];
     let wanted = wanted.into_iter().chain([
         ("ffn.up.weight", vec![6, 4]),
         ("ffn.up.bias", vec![6]),
@@ -136,16 +190,25 @@ fn a_split_a_transpose_and_a_tie_are_suggested() {
     let (_, found) = converted(source, build::shapes(wanted));
     assert_eq!(
         [&found["mha.query.weight"], &found["mha.value.weight"]],
-        [&Values::counting(&[4, 4], 0), &Values::counting(&[2, 4], 24)]
+        [
+            &Values::counting(&[4, 4], 0),
+            &Values::counting(&[2, 4], 24)
+        ]
     );
-    assert_eq!(found["ffn.up.weight"].floats()[..4], [1000.0, 1006.0, 1012.0, 1018.0]);
+    assert_eq!(
+        found["ffn.up.weight"].floats()[..4],
+        [1000.0, 1006.0, 1012.0, 1018.0]
+    );
     assert_eq!(found["lm_head.weight"], Values::counting(&[9, 4], 3000));
 }
 
 #[test]
 fn a_fused_weight_that_may_go_head_by_head_is_not_split() {
     let target = build::shapes(["q", "k", "v"].map(|name| (format!("attn.{name}.weight"), [4, 4])));
-    for key in ["attention.query_key_value.weight", "attention.linear_qkv.weight"] {
+    for key in [
+        "attention.query_key_value.weight",
+        "attention.linear_qkv.weight",
+    ] {
         let (report, found) = converted(build::shapes([(key, [12, 4])]), target.clone());
         assert_eq!(found.len(), 1);
         assert_mentions(&report.to_string(), &["head by head", "//   .with_split("]);
@@ -163,7 +226,11 @@ fn a_fused_weight_splits_in_the_order_of_its_name() {
 
 #[test]
 fn a_weight_in_parts_is_explained_and_not_renamed() {
-    let source = build::shapes([("fc.weight_orig", vec![2, 3]), ("fc.weight_u", vec![2]), ("fc.weight_v", vec![3])]);
+    let source = build::shapes([
+        ("fc.weight_orig", vec![2, 3]),
+        ("fc.weight_u", vec![2]),
+        ("fc.weight_v", vec![3]),
+    ]);
     let (report, _) = converted(source, build::shapes([("fc.weight", [2, 3])]));
     assert_eq!(report.suggestions, Vec::<String>::new());
     assert_mentions(&report.to_string(), &["spectral norm"]);
@@ -172,25 +239,48 @@ fn a_weight_in_parts_is_explained_and_not_renamed() {
 #[test]
 fn pasted_rules_put_clips_norms_in_their_roles() {
     let new = || -> TransformerEncoder {
-        TransformerEncoderConfig::new(4, 6, 2, 2).with_norm_first(true).init(&Device::flex())
+        TransformerEncoderConfig::new(4, 6, 2, 2)
+            .with_norm_first(true)
+            .init(&Device::flex())
     };
     let message = refused(open(layer("clip")).load_into(new()), &[]);
     let call = Regex::new(r#"^    \.with_key_remap\(r"(.*)", "(.*)"\)$"#).unwrap();
-    let pasted: Vec<_> = message.lines().rev().map_while(|line| call.captures(line)).collect();
-    let args = pasted.iter().rev().fold(layer("clip"), |args, call| args.with_key_remap(&call[1], &call[2]));
+    let pasted: Vec<_> = message
+        .lines()
+        .rev()
+        .map_while(|line| call.captures(line))
+        .collect();
+    let args = pasted.iter().rev().fold(layer("clip"), |args, call| {
+        args.with_key_remap(&call[1], &call[2])
+    });
     let model = open(args).load_into(new()).unwrap();
-    assert_eq!(floats(model.layers[1].norm_2.gamma.val()), read_all(layer("clip")).unwrap()["1.ln_1.weight"].floats());
-    assert_runs_as_torch("clip", |inputs| model.forward(TransformerEncoderInput::new(inputs.get(0))));
+    assert_eq!(
+        floats(model.layers[1].norm_2.gamma.val()),
+        read_all(layer("clip")).unwrap()["1.ln_1.weight"].floats()
+    );
+    assert_runs_as_torch("clip", |inputs| {
+        model.forward(TransformerEncoderInput::new(inputs.get(0)))
+    });
 }
 
 #[test]
 fn a_saved_burn_encoder_does_not_show_its_norm_order() {
     let rest = "h.{2}.mlp.fc1 layers.{2}.pwff.linear_inner 6x4\n";
     let solved = |norms: &str| solve(&pairs(&format!("{rest}{norms}")), norms).1;
-    assert_eq!(solved("h.{2}.ln_1 layers.{2}.norm_2 4\nh.{2}.ln_2 layers.{2}.norm_1 4"), 2);
-    assert_eq!(solved("h.{2}.layernorm_before layers.{2}.norm_2 4\nh.{2}.layernorm_after layers.{2}.norm_1 4"), 6);
     assert_eq!(
-        solved("h.{2}.attention.output.LayerNorm layers.{2}.norm_1 4\nh.{2}.output.LayerNorm layers.{2}.norm_2 4"),
+        solved("h.{2}.ln_1 layers.{2}.norm_2 4\nh.{2}.ln_2 layers.{2}.norm_1 4"),
+        2
+    );
+    assert_eq!(
+        solved(
+            "h.{2}.layernorm_before layers.{2}.norm_2 4\nh.{2}.layernorm_after layers.{2}.norm_1 4"
+        ),
+        6
+    );
+    assert_eq!(
+        solved(
+            "h.{2}.attention.output.LayerNorm layers.{2}.norm_1 4\nh.{2}.output.LayerNorm layers.{2}.norm_2 4"
+        ),
         6
     );
 }

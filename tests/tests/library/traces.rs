@@ -49,7 +49,11 @@ struct Attention {
 fn load(faults: &[Fault]) -> Transformer {
     let device = Device::flex();
     let linear = |inputs, outputs| LinearConfig::new(inputs, outputs).init(&device);
-    let norm = |is_faulty| LayerNormConfig::new(WIDTH).with_epsilon(if is_faulty { 1e-6 } else { 1e-5 }).init(&device);
+    let norm = |is_faulty| {
+        LayerNormConfig::new(WIDTH)
+            .with_epsilon(if is_faulty { 1e-6 } else { 1e-5 })
+            .init(&device)
+    };
     let block = |number| {
         let [q, k, v, out] = [(); 4].map(|()| linear(WIDTH, WIDTH));
         let attn_norm = norm(number == 0 && faults.contains(&Fault::Epsilon));
@@ -85,21 +89,42 @@ fn load(faults: &[Fault]) -> Transformer {
 
 fn run(faults: &[Fault], trace: &Trace) {
     let model = load(faults);
-    let mut x = trace.check("embed", model.embed.forward(trace.input("ids", &Device::flex()).unwrap()));
+    let mut x = trace.check(
+        "embed",
+        model
+            .embed
+            .forward(trace.input("ids", &Device::flex()).unwrap()),
+    );
     for (number, block) in model.blocks.iter().enumerate() {
-        let check = |name: &str, tensor: Tensor<3>| trace.check(format_args!("blocks.{number}{name}"), tensor);
+        let check = |name: &str, tensor: Tensor<3>| {
+            trace.check(format_args!("blocks.{number}{name}"), tensor)
+        };
         let heads = |x: Tensor<3>| x.reshape([0, 0, -1, HEAD_DIM as i64]).swap_dims(1, 2);
         let normed = check(".attn_norm", block.attn_norm.forward(x.clone()));
         // The rows of the queries and keys are permuted, so only their product compares with PyTorch's.
-        let [q, k] =
-            [&block.attn.q, &block.attn.k].map(|layer| model.rotary.forward(heads(layer.forward(normed.clone()))));
+        let [q, k] = [&block.attn.q, &block.attn.k]
+            .map(|layer| model.rotary.forward(heads(layer.forward(normed.clone()))));
         let v = heads(check(".attn.v", block.attn.v.forward(normed)));
-        let mixed =
-            softmax(q.matmul(k.transpose()) / (HEAD_DIM as f32).sqrt(), 3).matmul(v).swap_dims(1, 2).flatten(2, 3);
+        let mixed = softmax(q.matmul(k.transpose()) / (HEAD_DIM as f32).sqrt(), 3)
+            .matmul(v)
+            .swap_dims(1, 2)
+            .flatten(2, 3);
         x = x + check(".attn", block.attn.out.forward(mixed));
-        let activation = if number == FAULTY && faults.contains(&Fault::Activation) { gelu_approximate } else { gelu };
-        let hidden = check(".up", block.up.forward(check(".ffn_norm", block.ffn_norm.forward(x.clone()))));
-        x = check("", x + block.down.forward(check(".act", activation(hidden))));
+        let activation = if number == FAULTY && faults.contains(&Fault::Activation) {
+            gelu_approximate
+        } else {
+            gelu
+        };
+        let hidden = check(
+            ".up",
+            block
+                .up
+                .forward(check(".ffn_norm", block.ffn_norm.forward(x.clone()))),
+        );
+        x = check(
+            "",
+            x + block.down.forward(check(".act", activation(hidden))),
+        );
     }
     trace.check("(model)", x);
 }
@@ -109,7 +134,12 @@ fn trace() -> Trace {
 }
 
 fn failed(report: &TraceReport) -> Vec<&str> {
-    report.checks.iter().filter(|check| !check.agrees).map(|check| &*check.name).collect()
+    report
+        .checks
+        .iter()
+        .filter(|check| !check.agrees)
+        .map(|check| &*check.name)
+        .collect()
 }
 
 #[test]
@@ -137,23 +167,42 @@ fn each_planted_fault_is_found_at_its_layer() {
             "{fault:?}\n{}",
             trace.report()
         );
-        refused(trace.finish(), &[&format!("first {layer}\n"), "FIRST TO DIFFER"]);
+        refused(
+            trace.finish(),
+            &[&format!("first {layer}\n"), "FIRST TO DIFFER"],
+        );
     }
 }
 
 #[test]
 fn isolating_shows_every_faulty_layer_and_no_other() {
     let trace = trace().isolating();
-    run(&[Fault::Epsilon, Fault::RotaryLayout, Fault::Activation], &trace);
-    assert_eq!(failed(&trace.report()), ["blocks.0.attn_norm", "blocks.2.attn", "blocks.2.act"]);
+    run(
+        &[Fault::Epsilon, Fault::RotaryLayout, Fault::Activation],
+        &trace,
+    );
+    assert_eq!(
+        failed(&trace.report()),
+        ["blocks.0.attn_norm", "blocks.2.attn", "blocks.2.act"]
+    );
 }
 
 #[test]
 fn second_calls_tuples_dicts_and_in_place_changes_are_recorded() {
-    let (trace, expected) = (Trace::open(fixture("traces/awkward_trace.pt")).unwrap(), Expected::of("traces").tensors);
-    assert_eq!(floats(trace.input::<Tensor<2>>("x", &Device::flex()).unwrap()), expected["x"].floats());
+    let (trace, expected) = (
+        Trace::open(fixture("traces/awkward_trace.pt")).unwrap(),
+        Expected::of("traces").tensors,
+    );
     assert_eq!(
-        trace.input::<candle_core::Tensor>("shift", &candle_core::Device::Cpu).unwrap().to_vec1::<f32>().unwrap(),
+        floats(trace.input::<Tensor<2>>("x", &Device::flex()).unwrap()),
+        expected["x"].floats()
+    );
+    assert_eq!(
+        trace
+            .input::<candle_core::Tensor>("shift", &candle_core::Device::Cpu)
+            .unwrap()
+            .to_vec1::<f32>()
+            .unwrap(),
         expected["shift"].floats()
     );
     for (name, key) in [
@@ -165,8 +214,12 @@ fn second_calls_tuples_dicts_and_in_place_changes_are_recorded() {
     ] {
         trace.check(
             name,
-            candle_core::Tensor::from_vec(expected[key].floats(), &expected[key].shape[..], &candle_core::Device::Cpu)
-                .unwrap(),
+            candle_core::Tensor::from_vec(
+                expected[key].floats(),
+                &expected[key].shape[..],
+                &candle_core::Device::Cpu,
+            )
+            .unwrap(),
         );
     }
     assert_eq!(trace.finish().unwrap().checks[1].name, "linear#2");
@@ -176,12 +229,24 @@ fn second_calls_tuples_dicts_and_in_place_changes_are_recorded() {
 fn likely_causes_are_named() {
     let right: Tensor<2> = Expected::of("traces").tensors["first"].burn();
     let cases = [
-        ("linear", right.clone().transpose(), "axes 0 and 1 are swapped"),
-        ("linear", right.clone().transpose().reshape([4, 3]), "swapped before a reshape"),
+        (
+            "linear",
+            right.clone().transpose(),
+            "axes 0 and 1 are swapped",
+        ),
+        (
+            "linear",
+            right.clone().transpose().reshape([4, 3]),
+            "swapped before a reshape",
+        ),
         ("linear", right.clone() * 8.0, "constant factor of 8.000"),
         ("linear", right.clone() + 1.0, "constant offset of 1.000"),
         ("linear", right.clone().flip([0]), "another order"),
-        ("linear", right.clone().slice_fill([0..1, 0..1], f32::NAN), "NaN in 1 of 12"),
+        (
+            "linear",
+            right.clone().slice_fill([0..1, 0..1], f32::NAN),
+            "NaN in 1 of 12",
+        ),
         ("liner", right, "did you mean linear"),
     ];
     for (name, tensor, cause) in cases {
@@ -194,6 +259,12 @@ fn likely_causes_are_named() {
 #[test]
 fn misuse_is_an_error() {
     refused(trace().finish(), &["nothing was compared"]);
-    refused(trace().input::<Tensor<2, Int>>("input_ids", &Device::flex()), &["there are: ids"]);
-    refused(Trace::open(fixture("traces/transformer.pt")), &["not a trace"]);
+    refused(
+        trace().input::<Tensor<2, Int>>("input_ids", &Device::flex()),
+        &["there are: ids"],
+    );
+    refused(
+        Trace::open(fixture("traces/transformer.pt")),
+        &["not a trace"],
+    );
 }

@@ -33,14 +33,25 @@ impl Run {
     fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self {
+            status: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     /// Asserts the exit status, and phrases of the result or, for trouble, of the error.
     #[track_caller]
     fn expect(self, status: i32, phrases: &[&str]) -> Self {
         assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
-        assert_mentions(if status == 2 { &self.stderr } else { &self.stdout }, phrases);
+        assert_mentions(
+            if status == 2 {
+                &self.stderr
+            } else {
+                &self.stdout
+            },
+            phrases,
+        );
         self
     }
 }

@@ -32,20 +32,69 @@ const TABLE: &[(&[&str], &str, Torch)] = &[
     (ATTENTIONS, "key", Attention("in_proj_", Some(1))),
     (ATTENTIONS, "value", Attention("in_proj_", Some(2))),
     (ATTENTIONS, "output", Name("out_proj")),
-    (&["PositionWiseFeedForward"], "linear_inner", Name("linear1")),
-    (&["PositionWiseFeedForward"], "linear_outer", Name("linear2")),
+    (
+        &["PositionWiseFeedForward"],
+        "linear_inner",
+        Name("linear1"),
+    ),
+    (
+        &["PositionWiseFeedForward"],
+        "linear_outer",
+        Name("linear2"),
+    ),
     (TRANSFORMER_LAYERS, "pwff", Name("")),
     (&[ENCODER_LAYER], "mha", Name("self_attn")),
-    (&[ENCODER_LAYER], "norm_1", Norm { post: "norm1", pre: "norm2" }),
-    (&[ENCODER_LAYER], "norm_2", Norm { post: "norm2", pre: "norm1" }),
+    (
+        &[ENCODER_LAYER],
+        "norm_1",
+        Norm {
+            post: "norm1",
+            pre: "norm2",
+        },
+    ),
+    (
+        &[ENCODER_LAYER],
+        "norm_2",
+        Norm {
+            post: "norm2",
+            pre: "norm1",
+        },
+    ),
     (&[DECODER_LAYER], "cross_attn", Name("multihead_attn")),
-    (&[DECODER_LAYER], "norm_1", Norm { post: "norm1", pre: "norm2" }),
-    (&[DECODER_LAYER], "norm_2", Norm { post: "norm2", pre: "norm3" }),
-    (&[DECODER_LAYER], "norm_3", Norm { post: "norm3", pre: "norm1" }),
+    (
+        &[DECODER_LAYER],
+        "norm_1",
+        Norm {
+            post: "norm1",
+            pre: "norm2",
+        },
+    ),
+    (
+        &[DECODER_LAYER],
+        "norm_2",
+        Norm {
+            post: "norm2",
+            pre: "norm3",
+        },
+    ),
+    (
+        &[DECODER_LAYER],
+        "norm_3",
+        Norm {
+            post: "norm3",
+            pre: "norm1",
+        },
+    ),
 ];
 
 const MOST_SPELLINGS: usize = 64;
-const NORMS: &[&str] = &["BatchNorm", "LayerNorm", "GroupNorm", "InstanceNorm", "RmsNorm"];
+const NORMS: &[&str] = &[
+    "BatchNorm",
+    "LayerNorm",
+    "GroupNorm",
+    "InstanceNorm",
+    "RmsNorm",
+];
 const ATTENTIONS: &[&str] = &["MultiHeadAttention", "CrossAttention"];
 const BIDIRECTIONAL: &[&str] = &["BiLstm", "BiGru", "BiRnn"];
 const RECURRENT: &[&str] = &["Lstm", "Gru", "Rnn", "BiLstm", "BiGru", "BiRnn"];
@@ -58,7 +107,8 @@ pub const LINEAR_WEIGHT: (&str, &str) = ("Linear", "weight");
 /// Layers whose parameters PyTorch gives the shape of all the normalized dimensions.
 pub const FLATTENING: &[&str] = &["LayerNorm", "RmsNorm"];
 /// What `affine=False` leaves out.
-pub const DEFAULTS: &[(&str, &str, f32)] = &[("BatchNorm", "gamma", 1.0), ("BatchNorm", "beta", 0.0)];
+pub const DEFAULTS: &[(&str, &str, f32)] =
+    &[("BatchNorm", "gamma", 1.0), ("BatchNorm", "beta", 0.0)];
 pub const ROTARY: &str = "RotaryEncoding";
 
 #[derive(Clone, Copy)]
@@ -122,14 +172,26 @@ impl Step {
             None if matches!(container, "Vec" | "Array") => Container::List,
             None => Container::Other,
         };
-        let mut step = Self { container, field: field.into(), norm_first: None, rows: SmallVec::new() };
-        step.rows =
-            TABLE.iter().filter(|row| row.1 == field && row.0.contains(&step.layer())).map(|row| row.2).collect();
+        let mut step = Self {
+            container,
+            field: field.into(),
+            norm_first: None,
+            rows: SmallVec::new(),
+        };
+        step.rows = TABLE
+            .iter()
+            .filter(|row| row.1 == field && row.0.contains(&step.layer()))
+            .map(|row| row.2)
+            .collect();
         step
     }
 
     pub fn layer(&self) -> &str {
-        if let Container::Struct(layer) = &self.container { layer } else { "" }
+        if let Container::Struct(layer) = &self.container {
+            layer
+        } else {
+            ""
+        }
     }
 
     fn rows(&self) -> impl Iterator<Item = Torch> {
@@ -140,17 +202,27 @@ impl Step {
 /// Every key that can name the parameter at the end of `steps`. The first keeps Burn's structure, but for PyTorch's leaf
 /// names and recurrent layers.
 pub fn spellings(steps: &[Step]) -> Vec<Spelling> {
-    let mut partials = vec![Partial { path: String::with_capacity(64), ..Partial::default() }];
+    let mut partials = vec![Partial {
+        path: String::with_capacity(64),
+        ..Partial::default()
+    }];
     for (number, step) in steps.iter().enumerate() {
         if partials.len() > MOST_SPELLINGS {
             // Each enum on the way doubles them. Keep the two that treat all alike.
             partials.drain(1..partials.len() - 1);
         }
-        let holds_recurrent = steps.get(number + 1).is_some_and(|next| RECURRENT.contains(&next.layer()));
+        let holds_recurrent = steps
+            .get(number + 1)
+            .is_some_and(|next| RECURRENT.contains(&next.layer()));
         if step.container != Container::Enum && !holds_recurrent && step.rows().next().is_none() {
-            partials.iter_mut().for_each(|partial| *partial = std::mem::take(partial).named(&step.field));
+            partials
+                .iter_mut()
+                .for_each(|partial| *partial = std::mem::take(partial).named(&step.field));
         } else {
-            partials = partials.into_iter().flat_map(|partial| partial.take(step, holds_recurrent)).collect();
+            partials = partials
+                .into_iter()
+                .flat_map(|partial| partial.take(step, holds_recurrent))
+                .collect();
         }
     }
     partials.into_iter().flat_map(Partial::finish).collect()
@@ -159,7 +231,10 @@ pub fn spellings(steps: &[Step]) -> Vec<Spelling> {
 /// The first spelling with PyTorch's names for the fields whose own mislead, if there are any.
 pub fn meaning(steps: &[Step]) -> Option<String> {
     let misleads = |row: &Torch| matches!(row, Role(_) | Norm { .. });
-    let take = |partial: Partial, step: &Step| match step.rows().find(|row| misleads(row) || matches!(row, Leaf(_))) {
+    let take = |partial: Partial, step: &Step| match step
+        .rows()
+        .find(|row| misleads(row) || matches!(row, Leaf(_)))
+    {
         Some(Norm { .. }) if step.norm_first.is_none() => partial.named(&step.field),
         Some(row) => partial.following(row, step),
         None if step.container == Container::Enum => partial,
@@ -182,7 +257,15 @@ impl Partial {
         }
         match step.container {
             Container::Enum => return vec![self, own],
-            Container::List if holds_recurrent => return vec![Self { layer: Some(step.field.clone()), ..self }, own],
+            Container::List if holds_recurrent => {
+                return vec![
+                    Self {
+                        layer: Some(step.field.clone()),
+                        ..self
+                    },
+                    own,
+                ];
+            }
             _ => {}
         }
         // A recurrent parameter is named wholly in one style.
@@ -191,7 +274,9 @@ impl Partial {
         for row in step.rows() {
             match row {
                 Transform(_) if !self.is_recurrent => {}
-                Gate(..) | Transform(_) | Direction(_) if is_in_torch_style => return vec![self.following(row, step)],
+                Gate(..) | Transform(_) | Direction(_) if is_in_torch_style => {
+                    return vec![self.following(row, step)];
+                }
                 Leaf(_) | Gate(..) | Direction(_) => return vec![self.following(row, step), own],
                 _ => ways.push(self.clone().following(row, step)),
             }
@@ -203,11 +288,24 @@ impl Partial {
         match row {
             Leaf(name) | Name(name) | Role(name) => return self.named(name),
             Norm { post, pre } => {
-                self.spelling.caveat = if step.norm_first.is_none() { Caveat::UnknownNormOrder } else { Caveat::None };
-                return self.named(if step.norm_first == Some(true) { pre } else { post });
+                self.spelling.caveat = if step.norm_first.is_none() {
+                    Caveat::UnknownNormOrder
+                } else {
+                    Caveat::None
+                };
+                return self.named(if step.norm_first == Some(true) {
+                    pre
+                } else {
+                    post
+                });
             }
-            Attention(prefix, part) => (self.prefix, self.spelling.part) = (prefix, part.map(|part| (part, 3))),
-            Gate(part, parts) => (self.is_recurrent, self.spelling.part) = (true, (parts > 1).then_some((part, parts))),
+            Attention(prefix, part) => {
+                (self.prefix, self.spelling.part) = (prefix, part.map(|part| (part, 3)))
+            }
+            Gate(part, parts) => {
+                (self.is_recurrent, self.spelling.part) =
+                    (true, (parts > 1).then_some((part, parts)))
+            }
             Transform(suffix) => self.transform = suffix,
             Direction(suffix) => (self.is_recurrent, self.direction) = (true, suffix),
         }
@@ -228,11 +326,14 @@ impl Partial {
         let keys: SmallVec<[String; 2]> = match (self.is_recurrent, &self.layer) {
             (false, None) => smallvec::smallvec![self.path],
             (_, Some(layer)) => {
-                smallvec::smallvec![format!("{}{}_l{layer}{}", self.path, self.transform, self.direction)]
+                smallvec::smallvec![format!(
+                    "{}{}_l{layer}{}",
+                    self.path, self.transform, self.direction
+                )]
             }
-            (true, None) => {
-                ["_l0", ""].map(|layer| [&self.path, self.transform, layer, self.direction].concat()).into()
-            }
+            (true, None) => ["_l0", ""]
+                .map(|layer| [&self.path, self.transform, layer, self.direction].concat())
+                .into(),
         };
         let spell = move |(number, key)| Spelling {
             key,
@@ -244,5 +345,9 @@ impl Partial {
 }
 
 pub fn path(steps: &[Step]) -> String {
-    steps.iter().map(|step| step.field.as_str()).collect::<Vec<_>>().join(".")
+    steps
+        .iter()
+        .map(|step| step.field.as_str())
+        .collect::<Vec<_>>()
+        .join(".")
 }

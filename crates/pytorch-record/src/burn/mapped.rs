@@ -38,11 +38,21 @@ impl Record {
 
 /// The file and offset of a tensor whose bytes can be used where they lie.
 fn locate(tensor: &Tensor, dtype: DType) -> Option<(&Arc<Input>, &File, usize)> {
-    let is_as_stored = tensor.dtype == dtype && dtype.is_float() && tensor.layout.is_contiguous() && tensor.count() > 0;
+    let is_as_stored = tensor.dtype == dtype
+        && dtype.is_float()
+        && tensor.layout.is_contiguous()
+        && tensor.count() > 0;
     let blob = tensor.storage().filter(|_| is_as_stored)?.blob().ok()?;
     let start = blob.start as usize + tensor.layout.offset * dtype.size();
-    let Input::File { handle: Some(file), .. } = &*blob.input else { return None };
-    start.is_multiple_of(dtype.size()).then_some((&blob.input, file, start))
+    let Input::File {
+        handle: Some(file), ..
+    } = &*blob.input
+    else {
+        return None;
+    };
+    start
+        .is_multiple_of(dtype.size())
+        .then_some((&blob.input, file, start))
 }
 
 impl Mappings {
@@ -51,7 +61,9 @@ impl Mappings {
     }
 
     pub fn bytes(&mut self, tensor: &Tensor, dtype: DType) -> Result<Option<Bytes>> {
-        let Some((input, file, start)) = locate(tensor, dtype) else { return Ok(None) };
+        let Some((input, file, start)) = locate(tensor, dtype) else {
+            return Ok(None);
+        };
         let mapping = match self.0.entry(Arc::as_ptr(input).addr()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
@@ -61,6 +73,9 @@ impl Mappings {
                 place.insert(bytes::Bytes::from_owner(mapping))
             }
         };
-        Ok(Some(Bytes::from_shared(mapping.slice(start..start + tensor.byte_len()), AllocationProperty::Other)))
+        Ok(Some(Bytes::from_shared(
+            mapping.slice(start..start + tensor.byte_len()),
+            AllocationProperty::Other,
+        )))
     }
 }

@@ -73,8 +73,11 @@ impl Record {
                 .zip(&checked.plan.fills)
                 .filter(|(_, fill)| fill.is_some());
             let placed = filled.map(|((place, slot), _)| {
-                let shape =
-                    if slot.is_linear { slot.shape.iter().rev().copied().collect() } else { slot.shape.to_vec() };
+                let shape = if slot.is_linear {
+                    slot.shape.iter().rev().copied().collect()
+                } else {
+                    slot.shape.to_vec()
+                };
                 (
                     shape,
                     tensors::device_name(&survey.devices[place.device].device),
@@ -83,11 +86,21 @@ impl Record {
             });
             Report::without_suggestions(self, &survey.target, &checked).load_page(placed)
         });
-        let key = |fill: &Fill| fill.entry.map_or("", |entry| &*self.origin(&checked.reading.table.entries[entry]).key);
-        let (requests, devices, assignments) = requests(&survey, &checked.plan, mappings.as_ref(), key);
-        let flats = self.upload(&survey, &requests, &devices, mappings).map_err(|error| self.error(error))?;
+        let key = |fill: &Fill| {
+            fill.entry.map_or("", |entry| {
+                &*self.origin(&checked.reading.table.entries[entry]).key
+            })
+        };
+        let (requests, devices, assignments) =
+            requests(&survey, &checked.plan, mappings.as_ref(), key);
+        let flats = self
+            .upload(&survey, &requests, &devices, mappings)
+            .map_err(|error| self.error(error))?;
         let mut uses = vec![0; flats.len()];
-        assignments.iter().flatten().for_each(|assignment| uses[assignment.request] += 1);
+        assignments
+            .iter()
+            .flatten()
+            .for_each(|assignment| uses[assignment.request] += 1);
         // Everything is read and checked by now, so mapping cannot fail halfway through shared running statistics.
         Ok(module.map(&mut Assigner {
             assignments: assignments.into_iter(),
@@ -104,14 +117,20 @@ impl Record {
         devices: &[usize],
         mappings: Option<Mappings>,
     ) -> Result<Vec<Flat>> {
-        self.admit(requests.iter().map(|request| (request.key, &request.tensor)))?;
+        self.admit(
+            requests
+                .iter()
+                .map(|request| (request.key, &request.tensor)),
+        )?;
         let device = |number: usize| &survey.devices[devices[number]].device;
         let mut supported = HashMap::default();
         for (number, request) in requests.iter().enumerate() {
-            if let std::collections::hash_map::Entry::Vacant(place) = supported.entry((devices[number], request.dtype))
+            if let std::collections::hash_map::Entry::Vacant(place) =
+                supported.entry((devices[number], request.dtype))
             {
                 place.insert(
-                    tensors::to_burn(request.dtype, device(number)).map_err(|error| error.within(request.key))?,
+                    tensors::to_burn(request.dtype, device(number))
+                        .map_err(|error| error.within(request.key))?,
                 );
             }
         }
@@ -119,30 +138,49 @@ impl Record {
             let Request { tensor, dtype, .. } = &requests[number];
             let (shape, burn_dtype) = (&[tensor.count()], supported[&(devices[number], *dtype)]);
             match dtype.kind() {
-                Kind::Float => {
-                    Box::new(tensors::upload::<1, burn::tensor::Float>(bytes, shape, burn_dtype, device(number)))
-                }
-                Kind::Bool => Box::new(tensors::upload::<1, Bool>(bytes, shape, burn_dtype, device(number))),
-                _ => Box::new(tensors::upload::<1, Int>(bytes, shape, burn_dtype, device(number))),
+                Kind::Float => Box::new(tensors::upload::<1, burn::tensor::Float>(
+                    bytes,
+                    shape,
+                    burn_dtype,
+                    device(number),
+                )),
+                Kind::Bool => Box::new(tensors::upload::<1, Bool>(
+                    bytes,
+                    shape,
+                    burn_dtype,
+                    device(number),
+                )),
+                _ => Box::new(tensors::upload::<1, Int>(
+                    bytes,
+                    shape,
+                    burn_dtype,
+                    device(number),
+                )),
             }
         };
         let mut flats: Vec<Option<Flat>> = requests.iter().map(|_| None).collect();
         if let Some(mut mappings) = mappings {
             for (number, request) in requests.iter().enumerate() {
-                flats[number] = mappings.bytes(&request.tensor, request.dtype)?.map(|bytes| flat(number, bytes));
+                flats[number] = mappings
+                    .bytes(&request.tensor, request.dtype)?
+                    .map(|bytes| flat(number, bytes));
             }
         }
-        let unread: Vec<_> = (0..requests.len()).filter(|&number| flats[number].is_none()).collect();
+        let unread: Vec<_> = (0..requests.len())
+            .filter(|&number| flats[number].is_none())
+            .collect();
         Reader::run(|reader| {
             batch::read_overlapped(reader, requests, &unread, |buffers| {
-                buffers
-                    .into_iter()
-                    .for_each(|(number, buffer)| flats[number] = Some(flat(number, tensors::into_bytes(buffer))));
+                buffers.into_iter().for_each(|(number, buffer)| {
+                    flats[number] = Some(flat(number, tensors::into_bytes(buffer)))
+                });
                 // A device may only have queued the uploads, which would keep every buffer alive.
-                survey
-                    .devices
-                    .iter()
-                    .try_for_each(|known| known.device.sync().map_err(|error| error!(Io, "the upload failed: {error}")))
+                survey.devices.iter().try_for_each(|known| {
+                    known
+                        .device
+                        .sync()
+                        .map_err(|error| error!(Io, "the upload failed: {error}"))
+                })
             })
         })?;
         Ok(flats.into_iter().flatten().collect())
@@ -156,39 +194,71 @@ fn requests<'a>(
     mappings: Option<&Mappings>,
     key: impl Fn(&Fill) -> &'a str,
 ) -> (Vec<Request<'a>>, Vec<usize>, Vec<Option<Assignment>>) {
-    let (mut requests, mut devices, mut known) =
-        (with_room(plan.fills.len()), Vec::new(), HashMap::with_capacity(plan.fills.len()));
+    let (mut requests, mut devices, mut known) = (
+        with_room(plan.fills.len()),
+        Vec::new(),
+        HashMap::with_capacity(plan.fills.len()),
+    );
     let assign = |(fill, place): (&'a Option<Fill>, &survey::Place)| {
         let fill = fill.as_ref()?;
         // Flex copies a transposed view in each forward pass over a batch of one, so only a mapping is worth that.
-        let is_swapped =
-            place.is_transposed && mappings.is_some_and(|mappings| mappings.can_map(&fill.tensor, fill.dtype));
+        let is_swapped = place.is_transposed
+            && mappings.is_some_and(|mappings| mappings.can_map(&fill.tensor, fill.dtype));
         let is_turned = place.is_transposed && !is_swapped;
-        let tensor = if is_turned { fill.tensor.transpose() } else { fill.tensor.clone() };
+        let tensor = if is_turned {
+            fill.tensor.transpose()
+        } else {
+            fill.tensor.clone()
+        };
         let shape = tensor.layout.shape.clone();
-        let request =
-            *known.entry((fill.tensor.identity(), is_turned, fill.dtype, place.device)).or_insert_with(|| {
-                requests.push(Request { key: key(fill), tensor, dtype: fill.dtype });
+        let request = *known
+            .entry((fill.tensor.identity(), is_turned, fill.dtype, place.device))
+            .or_insert_with(|| {
+                requests.push(Request {
+                    key: key(fill),
+                    tensor,
+                    dtype: fill.dtype,
+                });
                 devices.push(place.device);
                 requests.len() - 1
             });
-        Some(Assignment { request, shape, is_swapped })
+        Some(Assignment {
+            request,
+            shape,
+            is_swapped,
+        })
     };
     let assignments = plan.fills.iter().zip(&survey.places).map(assign).collect();
     (requests, devices, assignments)
 }
 
 impl Assigner {
-    fn assign<const D: usize, K: Basic + 'static>(&mut self, param: Param<Tensor<D, K>>) -> Param<Tensor<D, K>>
+    fn assign<const D: usize, K: Basic + 'static>(
+        &mut self,
+        param: Param<Tensor<D, K>>,
+    ) -> Param<Tensor<D, K>>
     where
         Tensor<D, K>: Parameter,
     {
-        let Some(Assignment { request, shape, is_swapped }) = self.assignments.next().flatten() else { return param };
+        let Some(Assignment {
+            request,
+            shape,
+            is_swapped,
+        }) = self.assignments.next().flatten()
+        else {
+            return param;
+        };
         let identity = (param.id.val(), request, is_swapped);
-        if let Some(tied) = self.finished.get(&identity).and_then(|tied| tied.downcast_ref::<Param<Tensor<D, K>>>()) {
+        if let Some(tied) = self
+            .finished
+            .get(&identity)
+            .and_then(|tied| tied.downcast_ref::<Param<Tensor<D, K>>>())
+        {
             return tied.clone();
         }
-        let flat = self.flats[request].downcast_ref::<Tensor<1, K>>().expect("the checker matches kinds");
+        let flat = self.flats[request]
+            .downcast_ref::<Tensor<1, K>>()
+            .expect("the checker matches kinds");
         let dims: [usize; D] = std::array::from_fn(|dim| shape[dim]);
         // To `reshape`, a 0 means "as it is".
         let tensor = if dims.contains(&0) {
@@ -197,7 +267,14 @@ impl Assigner {
             flat.clone().reshape(dims)
         };
         let id = param.id;
-        let loaded = param.transform_for_load(if is_swapped { tensor.swap_dims(0, 1) } else { tensor }, id);
+        let loaded = param.transform_for_load(
+            if is_swapped {
+                tensor.swap_dims(0, 1)
+            } else {
+                tensor
+            },
+            id,
+        );
         if self.uses[request] > 1 {
             self.finished.insert(identity, Box::new(loaded.clone()));
         }
@@ -214,7 +291,10 @@ impl ModuleMapper for Assigner {
         self.assign(param)
     }
 
-    fn map_bool<const D: usize>(&mut self, param: Param<Tensor<D, Bool>>) -> Param<Tensor<D, Bool>> {
+    fn map_bool<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D, Bool>>,
+    ) -> Param<Tensor<D, Bool>> {
         self.assign(param)
     }
 }

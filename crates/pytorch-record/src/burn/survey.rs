@@ -50,12 +50,19 @@ pub fn survey<M: Module>(record: &Record, module: &M) -> Survey {
         steps: Vec::new(),
         is_empty: false,
         norm_first: None,
-        survey: Survey { target, places: Vec::new(), devices: Vec::new() },
+        survey: Survey {
+            target,
+            places: Vec::new(),
+            devices: Vec::new(),
+        },
     };
     module.visit(&mut surveyor);
     let mut survey = surveyor.survey;
     // A skipped field is never entered, so only the text shows it.
-    if survey.target.rotary.is_none() && survey.target.slots.iter().any(|slot| slot.is_linear) && hidden.holds_rotary {
+    if survey.target.rotary.is_none()
+        && survey.target.slots.iter().any(|slot| slot.is_linear)
+        && hidden.holds_rotary
+    {
         survey.target.rotary = Some("its RotaryEncoding".into());
     }
     survey
@@ -71,14 +78,18 @@ struct Hidden {
 impl Hidden {
     fn read(text: &str) -> Self {
         let mut norm_first = HashMap::default();
-        let pieces: Vec<_> = text.split("}, norm_1: LayerNorm { gamma: Param: ").collect();
+        let pieces: Vec<_> = text
+            .split("}, norm_1: LayerNorm { gamma: Param: ")
+            .collect();
         // Only Burn's own layers are known to run their norms out of order, so the fields around must be theirs.
-        for [_, layer] in
-            pieces.array_windows().filter(|[before, _]| before.contains("pwff: PositionWiseFeedForward {"))
+        for [_, layer] in pieces
+            .array_windows()
+            .filter(|[before, _]| before.contains("pwff: PositionWiseFeedForward {"))
         {
             let id = layer.split(' ').next().unwrap_or_default();
-            let after_dropout =
-                layer.split_once("}, dropout: Dropout {").and_then(|(_, rest)| rest.split_once("}, norm_first: "));
+            let after_dropout = layer
+                .split_once("}, dropout: Dropout {")
+                .and_then(|(_, rest)| rest.split_once("}, norm_first: "));
             let order = after_dropout
                 .filter(|(dropout, _)| dropout.matches('{').count() <= 1)
                 .map(|(_, value)| value.starts_with("true"));
@@ -87,14 +98,19 @@ impl Hidden {
                 .and_modify(|known| *known = order.filter(|_| *known == order))
                 .or_insert(order);
         }
-        Self { norm_first, holds_rotary: text.contains(&format!("{} {{ freq_complex", conventions::ROTARY)) }
+        Self {
+            norm_first,
+            holds_rotary: text.contains(&format!("{} {{ freq_complex", conventions::ROTARY)),
+        }
     }
 }
 
 impl Surveyor<'_> {
     fn device(&mut self, device: Device) -> usize {
         let devices = &mut self.survey.devices;
-        let is_same = |known: &Defaults| known.device == device && known.device.is_autodiff() == device.is_autodiff();
+        let is_same = |known: &Defaults| {
+            known.device == device && known.device.is_autodiff() == device.is_autodiff()
+        };
         devices.iter().position(is_same).unwrap_or_else(|| {
             devices.push(Defaults::of(&device));
             devices.len() - 1
@@ -109,7 +125,10 @@ impl Surveyor<'_> {
     ) {
         self.is_empty = false;
         self.resolve_norm_order(param.id);
-        let (layer, field) = self.steps.last().map_or(("", ""), |step| (step.layer(), step.field.as_str()));
+        let (layer, field) = self
+            .steps
+            .last()
+            .map_or(("", ""), |step| (step.layer(), step.field.as_str()));
         let mut shape: Dims = param.lazy_shape().iter().copied().collect();
         let is_linear = (layer, field) == conventions::LINEAR_WEIGHT && shape.len() == 2;
         let is_transposed = is_linear && !is_column_major();
@@ -118,7 +137,10 @@ impl Surveyor<'_> {
             shape.reverse();
         }
         let flattens = conventions::FLATTENING.contains(&layer);
-        let default = conventions::DEFAULTS.iter().find(|row| (row.0, row.1) == (layer, field)).map(|row| row.2);
+        let default = conventions::DEFAULTS
+            .iter()
+            .find(|row| (row.0, row.1) == (layer, field))
+            .map(|row| row.2);
         let device = self.device(param.lazy_device());
         self.survey.target.slots.push(Slot {
             path: conventions::path(&self.steps),
@@ -131,18 +153,25 @@ impl Surveyor<'_> {
             id: Some(param.id.val()),
             meaning: conventions::meaning(&self.steps),
         });
-        self.survey.places.push(Place { device, is_transposed });
+        self.survey.places.push(Place {
+            device,
+            is_transposed,
+        });
     }
 
     /// A layer's first norm is visited before its others, and its id finds the layer in the `Debug` text.
     fn resolve_norm_order(&mut self, id: ParamId) {
-        let [before @ .., layer, leaf] = &mut self.steps[..] else { return };
+        let [before @ .., layer, leaf] = &mut self.steps[..] else {
+            return;
+        };
         if !conventions::TRANSFORMER_LAYERS.contains(&layer.layer()) {
             return;
         }
         if (layer.field.as_str(), leaf.field.as_str()) == ("norm_1", "gamma") {
             let path = conventions::path(before);
-            let statements = self.record.rules_that(|action| matches!(action, Action::NormFirst { .. }));
+            let statements = self
+                .record
+                .rules_that(|action| matches!(action, Action::NormFirst { .. }));
             let stated = statements
                 .filter(|rule| rule.is_match(&path))
                 .last()
@@ -157,7 +186,10 @@ impl ModuleVisitor for Surveyor<'_> {
     fn enter_module(&mut self, name: &str, container: &str) {
         let step = Step::new(name, container);
         if step.layer() == conventions::ROTARY && self.survey.target.rotary.is_none() {
-            self.survey.target.rotary = Some(format!("the RotaryEncoding `{}`", conventions::path(&self.steps)));
+            self.survey.target.rotary = Some(format!(
+                "the RotaryEncoding `{}`",
+                conventions::path(&self.steps)
+            ));
         }
         self.steps.push(step);
         self.is_empty = true;
@@ -165,10 +197,11 @@ impl ModuleVisitor for Surveyor<'_> {
 
     fn exit_module(&mut self, name: &str, _: &str) {
         if std::mem::take(&mut self.is_empty) && ["bias", "beta", "gamma"].contains(&name) {
-            self.survey
-                .target
-                .absent
-                .extend(conventions::spellings(&self.steps).into_iter().map(|spelling| spelling.key));
+            self.survey.target.absent.extend(
+                conventions::spellings(&self.steps)
+                    .into_iter()
+                    .map(|spelling| spelling.key),
+            );
         }
         self.steps.pop();
     }
@@ -177,10 +210,21 @@ impl ModuleVisitor for Surveyor<'_> {
         let chosen = self.record.float_dtype;
         // Only its load mapper tells a column-major Linear from a row-major one.
         let is_column_major = || {
-            let probe = Tensor::<D>::empty(std::array::from_fn::<_, D, _>(|dim| dim + 1), &param.lazy_device());
-            param.clone().transform_for_load(probe, param.id).lazy_shape()[0] == 2
+            let probe = Tensor::<D>::empty(
+                std::array::from_fn::<_, D, _>(|dim| dim + 1),
+                &param.lazy_device(),
+            );
+            param
+                .clone()
+                .transform_for_load(probe, param.id)
+                .lazy_shape()[0]
+                == 2
         };
-        self.add(param, |defaults| chosen.unwrap_or(defaults.float), is_column_major);
+        self.add(
+            param,
+            |defaults| chosen.unwrap_or(defaults.float),
+            is_column_major,
+        );
     }
 
     fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {

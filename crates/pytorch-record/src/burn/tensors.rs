@@ -48,14 +48,30 @@ impl Defaults {
 
 /// Quantized tensors are seen dequantized.
 fn from_burn(dtype: BurnDType) -> DType {
-    let other = if dtype.is_bool() { DType::Bool } else { DType::F32 };
-    DTYPES.iter().find(|pair| pair.1 == dtype).map_or(other, |pair| pair.0)
+    let other = if dtype.is_bool() {
+        DType::Bool
+    } else {
+        DType::F32
+    };
+    DTYPES
+        .iter()
+        .find(|pair| pair.1 == dtype)
+        .map_or(other, |pair| pair.0)
 }
 
 pub fn to_burn(dtype: DType, device: &Device) -> Result<BurnDType> {
-    let found = DTYPES.iter().find(|pair| pair.0 == dtype).map(|pair| pair.1);
+    let found = DTYPES
+        .iter()
+        .find(|pair| pair.0 == dtype)
+        .map(|pair| pair.1);
     let supported = found.filter(|&found| found.is_bool() || device.supports_dtype(found));
-    supported.ok_or_else(|| error!(Cast, "{} has no {dtype}; choose another dtype", device_name(device)))
+    supported.ok_or_else(|| {
+        error!(
+            Cast,
+            "{} has no {dtype}; choose another dtype",
+            device_name(device)
+        )
+    })
 }
 
 pub fn into_bytes(buffer: Buffer) -> Bytes {
@@ -75,12 +91,19 @@ pub fn upload<const D: usize, K: Basic>(
 ) -> Tensor<D, K> {
     let data = TensorData::from_bytes(bytes, shape.to_vec(), dtype);
     // Each device has its own way to store booleans.
-    if dtype.is_bool() { Tensor::from_data(data, device) } else { Tensor::from_data(data, (device, dtype)) }
+    if dtype.is_bool() {
+        Tensor::from_data(data, device)
+    } else {
+        Tensor::from_data(data, (device, dtype))
+    }
 }
 
 pub fn device_name(device: &Device) -> String {
     let name = format!("{device:?}");
-    let inner = name.strip_prefix("Device<").and_then(|name| name.strip_suffix('>')).unwrap_or(&name);
+    let inner = name
+        .strip_prefix("Device<")
+        .and_then(|name| name.strip_suffix('>'))
+        .unwrap_or(&name);
     inner.replace("(FlexDevice)", "").replace("(Cpu)", "")
 }
 
@@ -96,14 +119,20 @@ impl<const D: usize, K: Basic> AnyTensor for Tensor<D, K> {
 
     fn values(&self) -> Result<Values> {
         let dtype = from_burn(self.dtype());
-        let data = self.try_to_data().map_err(|error| error!(Io, "cannot read the tensor from its device: {error}"))?;
+        let data = self
+            .try_to_data()
+            .map_err(|error| error!(Io, "cannot read the tensor from its device: {error}"))?;
         let data = match data.dtype() {
             BurnDType::QFloat(_) => TensorData::new(data.iter::<f32>().collect(), self.dims()),
             BurnDType::Bool(_) => data.convert_dtype(BurnDType::U8),
             _ => data,
         };
-        crate::tensor::Tensor::from_blob(Blob::memory(Arc::new(data.as_bytes().to_vec())), dtype, &self.dims())
-            .map(Values)
+        crate::tensor::Tensor::from_blob(
+            Blob::memory(Arc::new(data.as_bytes().to_vec())),
+            dtype,
+            &self.dims(),
+        )
+        .map(Values)
     }
 }
 
@@ -144,9 +173,24 @@ impl<const D: usize, K: Basic> FrameworkTensor for Tensor<D, K> {
     }
 }
 
-fn read_as<const D: usize, K: Basic>(tensor: RecordTensor<'_>, dtype: DType, device: &Device) -> Result<Tensor<D, K>> {
+fn read_as<const D: usize, K: Basic>(
+    tensor: RecordTensor<'_>,
+    dtype: DType,
+    device: &Device,
+) -> Result<Tensor<D, K>> {
     if tensor.shape().len() != D {
-        bail!(Misfit, "{}: {} is {:?}, not of rank {D}", tensor.record.name, tensor.key(), tensor.shape());
+        bail!(
+            Misfit,
+            "{}: {} is {:?}, not of rank {D}",
+            tensor.record.name,
+            tensor.key(),
+            tensor.shape()
+        );
     }
-    Ok(upload(into_bytes(tensor.read(dtype)?), tensor.shape(), to_burn(dtype, device)?, device))
+    Ok(upload(
+        into_bytes(tensor.read(dtype)?),
+        tensor.shape(),
+        to_burn(dtype, device)?,
+        device,
+    ))
 }

@@ -48,7 +48,10 @@ impl<'a> Session<'a> {
     pub fn new(record: &'a Record) -> Self {
         Self {
             record,
-            reading: Reading { table: Cow::Borrowed(&record.table), ..Reading::default() },
+            reading: Reading {
+                table: Cow::Borrowed(&record.table),
+                ..Reading::default()
+            },
             undecided: Some(Default::default()),
             rivals: Vec::new(),
             reader: Reader::default(),
@@ -63,41 +66,69 @@ impl<'a> Session<'a> {
 
     /// The first key that is found decides how all are read.
     fn find(&mut self, key: &str, shape: Option<&[usize]>) -> Option<usize> {
-        if let Some(others) = self.undecided.as_ref().filter(|_| self.reading.table.get(key).is_none()) {
+        if let Some(others) = self
+            .undecided
+            .as_ref()
+            .filter(|_| self.reading.table.get(key).is_none())
+        {
             let mut holders: Vec<_> = others
                 .get_or_init(|| unwrappings(self.record))
                 .iter()
                 .filter(|reading| reading.table.get(key).is_some())
                 .collect();
             let fits = |reading: &&Reading<'_>| {
-                reading.table.get(key).is_some_and(|entry| shape == Some(entry.tensor.shape()))
+                reading
+                    .table
+                    .get(key)
+                    .is_some_and(|entry| shape == Some(entry.tensor.shape()))
             };
             if holders.iter().any(fits) {
                 holders.retain(fits);
             }
-            let origin = |reading: &Reading<'_>| reading.table.get(key).map(|entry| entry.origins[0]);
-            let mut branches =
-                text::group_by(holders, |reading| origin(reading)).into_iter().map(|readings| readings[0]);
+            let origin =
+                |reading: &Reading<'_>| reading.table.get(key).map(|entry| entry.origins[0]);
+            let mut branches = text::group_by(holders, |reading| origin(reading))
+                .into_iter()
+                .map(|readings| readings[0]);
             self.reading = branches.next()?.clone();
             self.rivals = branches.map(Reading::prefix).collect();
         }
         self.undecided = None;
-        self.reading.table.position(key).filter(|_| self.rivals.is_empty())
+        self.reading
+            .table
+            .position(key)
+            .filter(|_| self.rivals.is_empty())
     }
 
-    fn serve(&mut self, key: &str, shape: Option<&[usize]>, dtype: CandleDType, device: &Device) -> Result<Tensor> {
+    fn serve(
+        &mut self,
+        key: &str,
+        shape: Option<&[usize]>,
+        dtype: CandleDType,
+        device: &Device,
+    ) -> Result<Tensor> {
         let asked = tensors::from_candle(dtype)?;
         let position = self.find(key, shape);
         let entry = position.map(|position| &self.reading.table.entries[position]);
-        let slot = Slot::new(key, shape.or(entry.map(|entry| entry.tensor.shape())).unwrap_or_default(), asked);
-        let dtype = entry.filter(|entry| entry.marks.has_fixed_dtype).map_or(asked, |entry| entry.tensor.dtype);
-        let Some(position) = position.filter(|&position| slot.accepts(&self.reading.table.entries[position], dtype))
+        let slot = Slot::new(
+            key,
+            shape
+                .or(entry.map(|entry| entry.tensor.shape()))
+                .unwrap_or_default(),
+            asked,
+        );
+        let dtype = entry
+            .filter(|entry| entry.marks.has_fixed_dtype)
+            .map_or(asked, |entry| entry.tensor.dtype);
+        let Some(position) =
+            position.filter(|&position| slot.accepts(&self.reading.table.entries[position], dtype))
         else {
             self.refused.push(slot);
             return Err(error!(Misfit, "no tensor fits {key}"));
         };
-        let tensor =
-            self.read(position, dtype, device).inspect_err(|error| _ = self.failure.get_or_insert(error.clone()))?;
+        let tensor = self
+            .read(position, dtype, device)
+            .inspect_err(|error| _ = self.failure.get_or_insert(error.clone()))?;
         self.served.push((slot, tensors::device_name(device)));
         Ok(tensor)
     }
@@ -110,7 +141,8 @@ impl<'a> Session<'a> {
         };
         if self.is_touched.is_empty() {
             let mut seen = HashSet::default();
-            let aliases = (0..entries.len()).filter(|&position| !seen.insert(entries[position].tensor.identity()));
+            let aliases = (0..entries.len())
+                .filter(|&position| !seen.insert(entries[position].tensor.identity()));
             self.shared = aliases.map(|position| (identity(position), None)).collect();
         }
         let own = identity(position);
@@ -127,11 +159,19 @@ impl<'a> Session<'a> {
                     tensor: entries[position].tensor.clone(),
                     dtype,
                 };
-                let held: usize =
-                    if device.is_cpu() { 0 } else { self.ahead.values().map(|(_, buffer)| buffer.bytes().len()).sum() };
+                let held: usize = if device.is_cpu() {
+                    0
+                } else {
+                    self.ahead
+                        .values()
+                        .map(|(_, buffer)| buffer.bytes().len())
+                        .sum()
+                };
                 let (mut batch, mut room) = (vec![position], BATCH_BYTES.saturating_sub(held));
                 self.is_touched.insert(position);
-                for next in (position + 1..entries.len()).take_while(|next| self.is_touched.insert(*next)) {
+                for next in
+                    (position + 1..entries.len()).take_while(|next| self.is_touched.insert(*next))
+                {
                     let entry = &entries[next];
                     let is_likely = entry.tensor.dtype.is_float()
                         && dtype.is_float()
@@ -141,19 +181,31 @@ impl<'a> Session<'a> {
                         && entry.check_cast(dtype).is_ok()
                         && (self.shared.is_empty() || !self.shared.contains_key(&identity(next)))
                     {
-                        let Some(left) = room.checked_sub(entry.tensor.count() * dtype.size()) else { break };
+                        let Some(left) = room.checked_sub(entry.tensor.count() * dtype.size())
+                        else {
+                            break;
+                        };
                         room = left;
                         batch.push(next);
                     }
                 }
                 let requests: Vec<_> = batch.iter().map(|&position| request(position)).collect();
                 let requests: Vec<_> = requests.iter().collect();
-                self.record.admit([(requests[0].key, &requests[0].tensor)])?;
+                self.record
+                    .admit([(requests[0].key, &requests[0].tensor)])?;
                 // A neighbour's fault is not this request's.
-                let mut buffers =
-                    self.reader.read_all(&requests).or_else(|_| self.reader.read_all(&requests[..1]))?.into_iter();
+                let mut buffers = self
+                    .reader
+                    .read_all(&requests)
+                    .or_else(|_| self.reader.read_all(&requests[..1]))?
+                    .into_iter();
                 let first = buffers.next().expect("one buffer for each request");
-                self.ahead.extend(batch[1..].iter().copied().zip(buffers.map(|buffer| (dtype, buffer))));
+                self.ahead.extend(
+                    batch[1..]
+                        .iter()
+                        .copied()
+                        .zip(buffers.map(|buffer| (dtype, buffer))),
+                );
                 first
             }
         };
@@ -167,28 +219,48 @@ impl<'a> Session<'a> {
     pub fn finish<T>(&mut self, built: candle_core::Result<T>) -> Result<T> {
         let record = self.record;
         self.ahead.clear();
-        self.reader.finish(self.failure.take().map_or(Ok(()), Err)).map_err(|error| record.error(error))?;
+        self.reader
+            .finish(self.failure.take().map_or(Ok(()), Err))
+            .map_err(|error| record.error(error))?;
         let mut seen = HashSet::default();
-        let (mut slots, devices): (Vec<_>, Vec<_>) =
-            self.served.drain(..).filter(|(slot, _)| seen.insert(slot.path.clone())).unzip();
+        let (mut slots, devices): (Vec<_>, Vec<_>) = self
+            .served
+            .drain(..)
+            .filter(|(slot, _)| seen.insert(slot.path.clone()))
+            .unzip();
         let (model, scope) = match built {
             Ok(model) => (Some(model), Scope::Whole),
             Err(error) if error.to_string().contains(REFUSAL) => (None, Scope::Partial),
-            Err(error) => return Err(self.with_refusals(record.error(tensors::candle_error(error)))),
+            Err(error) => {
+                return Err(self.with_refusals(record.error(tensors::candle_error(error))));
+            }
         };
         let mut refusals = HashSet::default();
-        slots.extend(
-            self.refused
-                .drain(..)
-                .filter(|slot| model.is_none() && refusals.insert((slot.path.clone(), slot.shape.clone()))),
-        );
-        let target = Target { name: "the model".into(), slots, ..Target::default() };
+        slots.extend(self.refused.drain(..).filter(|slot| {
+            model.is_none() && refusals.insert((slot.path.clone(), slot.shape.clone()))
+        }));
+        let target = Target {
+            name: "the model".into(),
+            slots,
+            ..Target::default()
+        };
         let plan = fit(record, &self.reading.table, &target, scope);
-        let checked =
-            Checked { reading: std::mem::take(&mut self.reading), plan, rivals: std::mem::take(&mut self.rivals) };
-        if let Some(model) = model.filter(|_| checked.plan.faults.is_empty() && checked.rivals.is_empty()) {
-            let placed = target.slots.iter().zip(devices).map(|(slot, device)| (slot.shape.to_vec(), device, None));
-            record.debug_print(|| Report::without_suggestions(record, &target, &checked).load_page(placed));
+        let checked = Checked {
+            reading: std::mem::take(&mut self.reading),
+            plan,
+            rivals: std::mem::take(&mut self.rivals),
+        };
+        if let Some(model) =
+            model.filter(|_| checked.plan.faults.is_empty() && checked.rivals.is_empty())
+        {
+            let placed = target
+                .slots
+                .iter()
+                .zip(devices)
+                .map(|(slot, device)| (slot.shape.to_vec(), device, None));
+            record.debug_print(|| {
+                Report::without_suggestions(record, &target, &checked).load_page(placed)
+            });
             return Ok(model);
         }
         let mut report = if scope == Scope::Whole {
@@ -196,7 +268,13 @@ impl<'a> Session<'a> {
         } else {
             Report::without_suggestions(record, &target, &checked)
         };
-        let unused = || checked.reading.table.keys().filter(|key| !seen.contains(*key));
+        let unused = || {
+            checked
+                .reading
+                .table
+                .keys()
+                .filter(|key| !seen.contains(*key))
+        };
         for missing in report
             .faults
             .iter()
@@ -205,17 +283,24 @@ impl<'a> Session<'a> {
             .take(8)
         {
             let same_shape = unused().filter(|key| {
-                checked.reading.table.get(key).is_some_and(|entry| entry.tensor.shape() == missing.shape)
+                checked
+                    .reading
+                    .table
+                    .get(key)
+                    .is_some_and(|entry| entry.tensor.shape() == missing.shape)
             });
             let near = Some(text::near_matches(&missing.key, same_shape))
                 .filter(|near| !near.is_empty())
                 .unwrap_or_else(|| text::near_matches(&missing.key, unused()));
-            report.advice.extend((!near.is_empty()).then(|| format!("Near {}: {}", missing.key, text::list(near))));
+            report.advice.extend(
+                (!near.is_empty()).then(|| format!("Near {}: {}", missing.key, text::list(near))),
+            );
         }
         if scope == Scope::Partial && report.faults.len() > 1 {
-            report
-                .advice
-                .push("Candle models try alternatives, so some of these requests may have been probes.".into());
+            report.advice.push(
+                "Candle models try alternatives, so some of these requests may have been probes."
+                    .into(),
+            );
         }
         record.debug_print(|| report.page());
         Err(report.to_error())
@@ -239,8 +324,11 @@ impl<'a> Session<'a> {
 fn unwrappings(record: &Record) -> Vec<Reading<'static>> {
     let of_branch = |branch: String| {
         let is_wrapper = |reading: &Reading<'_>| {
-            let before_rules =
-                reading.top_level_key.as_deref().and_then(|key| key.get(branch.len()..)).unwrap_or_default();
+            let before_rules = reading
+                .top_level_key
+                .as_deref()
+                .and_then(|key| key.get(branch.len()..))
+                .unwrap_or_default();
             let after_rules = reading
                 .unstripped
                 .as_ref()
@@ -251,7 +339,11 @@ fn unwrappings(record: &Record) -> Vec<Reading<'static>> {
                 .chain(after_rules.split('.'))
                 .all(|segment| segment.is_empty() || WRAPPERS.contains(&segment))
         };
-        record.readings(&branch, &[]).into_iter().filter(is_wrapper).collect::<Vec<_>>()
+        record
+            .readings(&branch, &[])
+            .into_iter()
+            .filter(is_wrapper)
+            .collect::<Vec<_>>()
     };
     record.branches().flat_map(of_branch).collect()
 }
@@ -282,7 +374,12 @@ impl SimpleBackend for Backend<'_> {
         self.serve(key, Some(shape.dims()), dtype, device)
     }
 
-    fn get_unchecked(&self, key: &str, dtype: CandleDType, device: &Device) -> candle_core::Result<Tensor> {
+    fn get_unchecked(
+        &self,
+        key: &str,
+        dtype: CandleDType,
+        device: &Device,
+    ) -> candle_core::Result<Tensor> {
         self.serve(key, None, dtype, device)
     }
 

@@ -19,13 +19,21 @@ use crate::tensor::{DType, Reader, Request, batch, lock, with_room};
 impl Record {
     /// Reads every tensor. Floats become `dtype`; signed integers become `I64`, since Candle indexes with nothing
     /// narrower; booleans become `U8`.
-    pub fn candle_tensors(&self, dtype: CandleDType, device: &Device) -> Result<HashMap<String, Tensor>> {
+    pub fn candle_tensors(
+        &self,
+        dtype: CandleDType,
+        device: &Device,
+    ) -> Result<HashMap<String, Tensor>> {
         let float = float_dtype(dtype)?;
         let entries = &self.table.entries;
         self.debug_print(|| {
             let row = |entry: &crate::remap::Entry| {
                 let (stored, dtype) = (entry.tensor.dtype, tensors::dtype_for(entry, Some(float)));
-                let cast = if stored == dtype { String::new() } else { format!("cast from {stored}") };
+                let cast = if stored == dtype {
+                    String::new()
+                } else {
+                    format!("cast from {stored}")
+                };
                 vec![
                     (&entry.key).into(),
                     Cell::shape(entry.tensor.shape()),
@@ -35,31 +43,56 @@ impl Record {
                 ]
             };
             let mut page = Page::default();
-            page.table(&["CANDLE TENSOR", "SHAPE", "DTYPE", "DEVICE", "BY"], entries.iter().map(row));
+            page.table(
+                &["CANDLE TENSOR", "SHAPE", "DTYPE", "DEVICE", "BY"],
+                entries.iter().map(row),
+            );
             page
         });
         let read = || {
             // Aliases are read once, and share one Candle tensor.
-            let (mut requests, mut known) = (with_room(entries.len()), foldhash::HashMap::with_capacity(entries.len()));
+            let (mut requests, mut known) = (
+                with_room(entries.len()),
+                foldhash::HashMap::with_capacity(entries.len()),
+            );
             let mut numbers = Vec::with_capacity(entries.len());
             for entry in entries {
                 let dtype = tensors::dtype_for(entry, Some(float));
-                entry.check_cast(dtype).map_err(|error| error.within(&entry.key))?;
-                numbers.push(*known.entry((entry.tensor.identity(), dtype)).or_insert_with(|| {
-                    requests.push(Request { key: &entry.key, tensor: entry.tensor.clone(), dtype });
-                    requests.len() - 1
-                }));
+                entry
+                    .check_cast(dtype)
+                    .map_err(|error| error.within(&entry.key))?;
+                numbers.push(
+                    *known
+                        .entry((entry.tensor.identity(), dtype))
+                        .or_insert_with(|| {
+                            requests.push(Request {
+                                key: &entry.key,
+                                tensor: entry.tensor.clone(),
+                                dtype,
+                            });
+                            requests.len() - 1
+                        }),
+                );
             }
-            self.admit(requests.iter().map(|request| (request.key, &request.tensor)))?;
+            self.admit(
+                requests
+                    .iter()
+                    .map(|request| (request.key, &request.tensor)),
+            )?;
             let mut uploaded = Vec::with_capacity(requests.len());
             Reader::run(|reader| {
-                batch::read_overlapped(reader, &requests, &(0..requests.len()).collect::<Vec<_>>(), |buffers| {
-                    buffers.into_iter().try_for_each(|(number, buffer)| {
-                        let Request { tensor, dtype, .. } = &requests[number];
-                        uploaded.push(tensors::upload(buffer, *dtype, tensor.shape(), device)?);
-                        Ok(())
-                    })
-                })
+                batch::read_overlapped(
+                    reader,
+                    &requests,
+                    &(0..requests.len()).collect::<Vec<_>>(),
+                    |buffers| {
+                        buffers.into_iter().try_for_each(|(number, buffer)| {
+                            let Request { tensor, dtype, .. } = &requests[number];
+                            uploaded.push(tensors::upload(buffer, *dtype, tensor.shape(), device)?);
+                            Ok(())
+                        })
+                    },
+                )
             })?;
             Ok(entries
                 .iter()
@@ -83,7 +116,11 @@ impl Record {
     ) -> Result<T> {
         float_dtype(dtype)?;
         let session = Arc::new(Mutex::new(Session::new(self)));
-        let built = build(VarBuilder::from_backend(Box::new(Backend(session.clone())), dtype, device.clone()));
+        let built = build(VarBuilder::from_backend(
+            Box::new(Backend(session.clone())),
+            dtype,
+            device.clone(),
+        ));
         lock(&session).finish(built)
     }
 }
@@ -91,6 +128,9 @@ impl Record {
 fn float_dtype(dtype: CandleDType) -> Result<DType> {
     match tensors::from_candle(dtype) {
         Ok(float) if float.is_float() && !float.is_float8() => Ok(float),
-        _ => bail!(Usage, "the dtype for floats must be F16, BF16, F32 or F64, not {dtype:?}"),
+        _ => bail!(
+            Usage,
+            "the dtype for floats must be F16, BF16, F32 or F64, not {dtype:?}"
+        ),
     }
 }

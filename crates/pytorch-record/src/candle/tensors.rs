@@ -25,13 +25,20 @@ macro_rules! for_element_type {
 }
 
 pub fn from_candle(dtype: CandleDType) -> Result<DType> {
-    dtype.as_str().parse().map_err(|_| error!(Cast, "Candle's {dtype:?} is not supported"))
+    dtype
+        .as_str()
+        .parse()
+        .map_err(|_| error!(Cast, "Candle's {dtype:?} is not supported"))
 }
 
 /// The dtype that an entry takes in Candle, which indexes with nothing narrower than these.
 pub fn dtype_for(entry: &Entry, float: Option<DType>) -> DType {
     match (entry.tensor.dtype, entry.tensor.dtype.kind()) {
-        (dtype, _) if entry.marks.has_fixed_dtype && for_element_type!(dtype, _T => true, false) => dtype,
+        (dtype, _)
+            if entry.marks.has_fixed_dtype && for_element_type!(dtype, _T => true, false) =>
+        {
+            dtype
+        }
         (dtype, Kind::Float) => float.unwrap_or(if dtype.is_float8() { DType::F32 } else { dtype }),
         (DType::Bool | DType::U8, _) => DType::U8,
         (DType::U16 | DType::U32, _) => DType::U32,
@@ -46,7 +53,11 @@ pub fn upload(buffer: Buffer, dtype: DType, shape: &[usize], device: &Device) ->
 
 pub fn candle_error(error: candle_core::Error) -> Error {
     // Candle appends a backtrace when RUST_BACKTRACE is set.
-    let error = if let candle_core::Error::WithBacktrace { inner, .. } = error { *inner } else { error };
+    let error = if let candle_core::Error::WithBacktrace { inner, .. } = error {
+        *inner
+    } else {
+        error
+    };
     error!(Misfit, "Candle: {error}")
 }
 
@@ -70,11 +81,18 @@ impl AnyTensor for Tensor {
 
     fn values(&self) -> Result<Values> {
         fn bytes<T: WithDType + bytemuck::Pod>(tensor: &Tensor) -> candle_core::Result<Vec<u8>> {
-            Ok(bytemuck::cast_slice(&tensor.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1::<T>()?).to_vec())
+            Ok(
+                bytemuck::cast_slice(&tensor.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1::<T>()?)
+                    .to_vec(),
+            )
         }
-        let dtype = Some(from_candle(self.dtype())?).filter(|dtype| !dtype.is_float8()).unwrap_or(DType::F32);
-        let bytes = for_element_type!(dtype, T => bytes::<T>(self), bytes::<f32>(self)).map_err(candle_error)?;
-        crate::tensor::Tensor::from_blob(Blob::memory(Arc::new(bytes)), dtype, self.dims()).map(Values)
+        let dtype = Some(from_candle(self.dtype())?)
+            .filter(|dtype| !dtype.is_float8())
+            .unwrap_or(DType::F32);
+        let bytes = for_element_type!(dtype, T => bytes::<T>(self), bytes::<f32>(self))
+            .map_err(candle_error)?;
+        crate::tensor::Tensor::from_blob(Blob::memory(Arc::new(bytes)), dtype, self.dims())
+            .map(Values)
     }
 }
 

@@ -9,7 +9,10 @@ use crate::tensor::{DType, Dims, Kind, Tensor, derived, with_room};
 use crate::text;
 
 /// The keys of weight norm's gain and direction, around a parameter's name.
-const WEIGHT_NORM: [(&str, &str, &str); 2] = [("", "_g", "_v"), ("parametrizations.", ".original0", ".original1")];
+const WEIGHT_NORM: [(&str, &str, &str); 2] = [
+    ("", "_g", "_v"),
+    ("parametrizations.", ".original0", ".original1"),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scope {
@@ -51,19 +54,31 @@ impl Plan {
     /// Whether names and shapes agree. Questions and unreadable tensors may remain.
     pub fn keys_fit(&self) -> bool {
         !self.faults.iter().any(|fault| {
-            matches!(fault.kind, FaultKind::Missing | FaultKind::Unused | FaultKind::Shape | FaultKind::NothingFilled)
+            matches!(
+                fault.kind,
+                FaultKind::Missing
+                    | FaultKind::Unused
+                    | FaultKind::Shape
+                    | FaultKind::NothingFilled
+            )
         })
     }
 }
 
 pub fn fit(record: &Record, table: &Table, target: &Target, scope: Scope) -> Plan {
     let mut plan = Plan {
-        matches: target.slots.iter().map(|slot| find(table, slot, target.is_model)).collect(),
+        matches: target
+            .slots
+            .iter()
+            .map(|slot| find(table, slot, target.is_model))
+            .collect(),
         ..Plan::default()
     };
     plan.fills = with_room(target.slots.len());
     for (slot, found) in target.slots.iter().zip(&plan.matches) {
-        let fill = found.map(|found| fill(record, table, slot, found)).transpose();
+        let fill = found
+            .map(|found| fill(record, table, slot, found))
+            .transpose();
         plan.fills.push(fill.unwrap_or_else(|fault| {
             plan.faults.push(*fault);
             None
@@ -72,18 +87,31 @@ pub fn fit(record: &Record, table: &Table, target: &Target, scope: Scope) -> Pla
     share_by_id(record, table, target, &mut plan);
     fill_defaults(target, &mut plan);
     for (number, slot) in target.slots.iter().enumerate() {
-        let is_allowed =
-            || record.rules_that(|action| *action == Action::AllowMissing).any(|rule| slot.is_named_by(rule));
+        let is_allowed = || {
+            record
+                .rules_that(|action| *action == Action::AllowMissing)
+                .any(|rule| slot.is_named_by(rule))
+        };
         if plan.matches[number].is_none() && plan.fills[number].is_none() && !is_allowed() {
-            plan.faults.push(Fault { expected: Some(slot.info(&slot.shape)), ..Fault::new(FaultKind::Missing) });
+            plan.faults.push(Fault {
+                expected: Some(slot.info(&slot.shape)),
+                ..Fault::new(FaultKind::Missing)
+            });
         }
     }
     if scope == Scope::Whole {
         unused::account_for_entries(record, table, target, &mut plan);
     }
     if plan.faults.is_empty() && plan.fills.iter().all(Option::is_none) {
-        let note = if target.slots.is_empty() { "it has no parameters" } else { "every parameter is missing" };
-        plan.faults.push(Fault { note: Some(note.into()), ..Fault::new(FaultKind::NothingFilled) });
+        let note = if target.slots.is_empty() {
+            "it has no parameters"
+        } else {
+            "every parameter is missing"
+        };
+        plan.faults.push(Fault {
+            note: Some(note.into()),
+            ..Fault::new(FaultKind::NothingFilled)
+        });
     }
     hazards::find(record, table, target, &mut plan);
     plan
@@ -91,15 +119,25 @@ pub fn fit(record: &Record, table: &Table, target: &Target, scope: Scope) -> Pla
 
 fn find(table: &Table, slot: &Slot, folds_weight_norm: bool) -> Option<Match> {
     let mut spellings = slot.spellings.iter().enumerate();
-    let plain = spellings
-        .clone()
-        .find_map(|(spelling, name)| Some(Match { entry: table.position(&name.key)?, spelling, gain: None }));
+    let plain = spellings.clone().find_map(|(spelling, name)| {
+        Some(Match {
+            entry: table.position(&name.key)?,
+            spelling,
+            gain: None,
+        })
+    });
     plain.or_else(|| {
         spellings.find_map(|(spelling, name)| {
             let (module, leaf) = Some(text::split_leaf(&name.key)).filter(|_| folds_weight_norm)?;
             WEIGHT_NORM.iter().find_map(|(before, gain, direction)| {
-                let position = |after: &str| table.position(&text::child_key(module, &[before, leaf, after].concat()));
-                Some(Match { entry: position(direction)?, spelling, gain: Some(position(gain)?) })
+                let position = |after: &str| {
+                    table.position(&text::child_key(module, &[before, leaf, after].concat()))
+                };
+                Some(Match {
+                    entry: position(direction)?,
+                    spelling,
+                    gain: Some(position(gain)?),
+                })
             })
         })
     })
@@ -113,10 +151,17 @@ fn fill(record: &Record, table: &Table, slot: &Slot, found: Match) -> Result<Fil
         wanted[0] *= parts;
     }
     let fault = |kind, note: Option<String>| {
-        Box::new(Fault { expected: Some(slot.info(&wanted)), ..Fault::about(record, entry, kind).noting(note) })
+        Box::new(Fault {
+            expected: Some(slot.info(&wanted)),
+            ..Fault::about(record, entry, kind).noting(note)
+        })
     };
     let (mut tensor, mut steps) = (entry.tensor.clone(), Vec::new());
-    let dtype = if entry.marks.has_fixed_dtype { tensor.dtype } else { slot.dtype };
+    let dtype = if entry.marks.has_fixed_dtype {
+        tensor.dtype
+    } else {
+        slot.dtype
+    };
     if let Some(problem) = tensor.problem() {
         return Err(fault(FaultKind::Unreadable, Some(problem.to_string())));
     }
@@ -132,11 +177,22 @@ fn fill(record: &Record, table: &Table, slot: &Slot, found: Match) -> Result<Fil
     }
     if tensor.shape() != &wanted[..] {
         let is_transposed = slot.is_linear && tensor.transpose().shape() == &wanted[..];
-        return Err(fault(FaultKind::Shape, is_transposed.then(|| "transposed".into())));
+        return Err(fault(
+            FaultKind::Shape,
+            is_transposed.then(|| "transposed".into()),
+        ));
     }
     if let Some(gain) = found.gain.map(|gain| &table.entries[gain]) {
-        let misfit =
-            || fault(FaultKind::Shape, Some(format!("{} {:?} is not its weight norm", gain.key, gain.tensor.shape())));
+        let misfit = || {
+            fault(
+                FaultKind::Shape,
+                Some(format!(
+                    "{} {:?} is not its weight norm",
+                    gain.key,
+                    gain.tensor.shape()
+                )),
+            )
+        };
         tensor = derived::weight_norm(&gain.tensor, &tensor).ok_or_else(misfit)?;
         steps.push("weight norm folded".into());
     }
@@ -147,23 +203,43 @@ fn fill(record: &Record, table: &Table, slot: &Slot, found: Match) -> Result<Fil
     if dtype != entry.tensor.dtype {
         steps.push(format!("cast from {}", entry.tensor.dtype));
     }
-    Ok(Fill { tensor, dtype, entry: Some(found.entry), steps })
+    Ok(Fill {
+        tensor,
+        dtype,
+        entry: Some(found.entry),
+        steps,
+    })
 }
 
 /// Floats fill floats, and integers and booleans fill each other where their values allow.
 fn suits(found: DType, wanted: DType) -> bool {
-    let class = |dtype: DType| if dtype.is_integer() { Kind::Bool } else { dtype.kind() };
+    let class = |dtype: DType| {
+        if dtype.is_integer() {
+            Kind::Bool
+        } else {
+            dtype.kind()
+        }
+    };
     class(found) == class(wanted)
 }
 
 /// Slots with one id take one tensor. Where the file has several for them, reading checks that they are equal.
 fn share_by_id(record: &Record, table: &Table, target: &Target, plan: &mut Plan) {
     let mut counts = HashMap::<u64, usize>::with_capacity(target.slots.len());
-    target.slots.iter().filter_map(|slot| slot.id).for_each(|id| *counts.entry(id).or_default() += 1);
-    let shared = (0..target.slots.len()).filter(|&slot| target.slots[slot].id.is_some_and(|id| counts[&id] > 1));
+    target
+        .slots
+        .iter()
+        .filter_map(|slot| slot.id)
+        .for_each(|id| *counts.entry(id).or_default() += 1);
+    let shared = (0..target.slots.len())
+        .filter(|&slot| target.slots[slot].id.is_some_and(|id| counts[&id] > 1));
     for group in text::group_by(shared, |&slot| target.slots[slot].id) {
-        let mut filled = group.iter().filter_map(|&slot| Some((slot, plan.fills[slot].clone()?)));
-        let Some((first, mut common)) = filled.next() else { continue };
+        let mut filled = group
+            .iter()
+            .filter_map(|&slot| Some((slot, plan.fills[slot].clone()?)));
+        let Some((first, mut common)) = filled.next() else {
+            continue;
+        };
         let path = |slot: usize| &target.slots[slot].path;
         for (slot, other) in filled {
             match derived::agreeing(
@@ -174,18 +250,25 @@ fn share_by_id(record: &Record, table: &Table, target: &Target, plan: &mut Plan)
                 Ok(tensor) => common.tensor = tensor,
                 Err(error) => {
                     let entry: Option<&Entry> = other.entry.map(|entry| &table.entries[entry]);
-                    plan.faults
-                        .extend(entry.map(|entry| {
-                            Fault::about(record, entry, FaultKind::Shape).noting(Some(error.to_string()))
-                        }));
+                    plan.faults.extend(entry.map(|entry| {
+                        Fault::about(record, entry, FaultKind::Shape)
+                            .noting(Some(error.to_string()))
+                    }));
                 }
             }
         }
-        for &slot in group.iter().filter(|&&slot| target.slots[slot].shape[..] == *common.tensor.shape()) {
-            let own = plan.fills[slot]
-                .take()
-                .unwrap_or_else(|| Fill { steps: vec![format!("tied to {}", path(first))], ..common.clone() });
-            plan.fills[slot] = Some(Fill { tensor: common.tensor.clone(), ..own });
+        for &slot in group
+            .iter()
+            .filter(|&&slot| target.slots[slot].shape[..] == *common.tensor.shape())
+        {
+            let own = plan.fills[slot].take().unwrap_or_else(|| Fill {
+                steps: vec![format!("tied to {}", path(first))],
+                ..common.clone()
+            });
+            plan.fills[slot] = Some(Fill {
+                tensor: common.tensor.clone(),
+                ..own
+            });
         }
     }
 }
@@ -196,18 +279,27 @@ fn fill_defaults(target: &Target, plan: &mut Plan) {
         return;
     }
     let numbered: Vec<_> = target.slots.iter().enumerate().collect();
-    for module in numbered.chunk_by(|a, b| text::split_leaf(&a.1.path).0 == text::split_leaf(&b.1.path).0) {
-        let is_as_saved = module.iter().all(|(number, slot)| slot.default.is_some() == plan.matches[*number].is_none());
+    for module in
+        numbered.chunk_by(|a, b| text::split_leaf(&a.1.path).0 == text::split_leaf(&b.1.path).0)
+    {
+        let is_as_saved = module
+            .iter()
+            .all(|(number, slot)| slot.default.is_some() == plan.matches[*number].is_none());
         if is_as_saved && module.iter().any(|(_, slot)| slot.default.is_none()) {
-            for (number, slot, value) in module.iter().filter_map(|&(number, slot)| Some((number, slot, slot.default?)))
+            for (number, slot, value) in module
+                .iter()
+                .filter_map(|&(number, slot)| Some((number, slot, slot.default?)))
             {
                 let steps = vec![format!("all {value}, as for affine=False")];
-                plan.fills[number] = derived::constant(value, &slot.shape).ok().map(|tensor| Fill {
-                    tensor,
-                    dtype: slot.dtype,
-                    entry: None,
-                    steps,
-                });
+                plan.fills[number] =
+                    derived::constant(value, &slot.shape)
+                        .ok()
+                        .map(|tensor| Fill {
+                            tensor,
+                            dtype: slot.dtype,
+                            entry: None,
+                            steps,
+                        });
             }
         }
     }
@@ -223,7 +315,11 @@ impl Slot {
     }
 
     pub fn info(&self, shape: &[usize]) -> TensorInfo {
-        TensorInfo { key: self.path.clone(), shape: shape.into(), dtype: self.dtype }
+        TensorInfo {
+            key: self.path.clone(),
+            shape: shape.into(),
+            dtype: self.dtype,
+        }
     }
 
     fn is_named_by(&self, rule: &crate::remap::Compiled) -> bool {

@@ -19,19 +19,43 @@ pub fn fold(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<Vec<String>> {
     for group in text::group_by(&parsed, |(pattern, _)| pattern) {
         let (pattern, first) = group[0];
         // Indices that are equal in every row, such as a path's and its key's, are one counter.
-        let twin =
-            |place: usize| (0..=place).find(|&other| group.iter().all(|(_, indices)| indices[other] == indices[place]));
+        let twin = |place: usize| {
+            (0..=place).find(|&other| {
+                group
+                    .iter()
+                    .all(|(_, indices)| indices[other] == indices[place])
+            })
+        };
         let counter_of: Vec<_> = (0..first.len()).filter_map(twin).collect();
-        let counters: Vec<_> = (0..first.len()).filter(|&place| counter_of[place] == place).collect();
-        let product = |(_, indices): &&(_, Indices)| counters.iter().map(|&place| smallvec![indices[place]]).collect();
-        let products = (0..counters.len()).rev().fold(group.iter().map(product).collect(), merge_along);
+        let counters: Vec<_> = (0..first.len())
+            .filter(|&place| counter_of[place] == place)
+            .collect();
+        let product = |(_, indices): &&(_, Indices)| {
+            counters
+                .iter()
+                .map(|&place| smallvec![indices[place]])
+                .collect()
+        };
+        let products = (0..counters.len())
+            .rev()
+            .fold(group.iter().map(product).collect(), merge_along);
         for product in products {
-            let mut sets =
-                counter_of.iter().map(|place| spell(&product[counters.partition_point(|counter| counter < place)]));
+            let mut sets = counter_of
+                .iter()
+                .map(|place| spell(&product[counters.partition_point(|counter| counter < place)]));
             let cell = |cell: &[Option<&str>]| {
-                text::join(cell.iter().filter_map(|segment| segment.map(String::from).or_else(|| sets.next())), ".")
+                text::join(
+                    cell.iter()
+                        .filter_map(|segment| segment.map(String::from).or_else(|| sets.next())),
+                    ".",
+                )
             };
-            folded.push(pattern.split(|segment| *segment == Some(CELL_END)).map(cell).collect());
+            folded.push(
+                pattern
+                    .split(|segment| *segment == Some(CELL_END))
+                    .map(cell)
+                    .collect(),
+            );
         }
     }
     folded
@@ -40,7 +64,11 @@ pub fn fold(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<Vec<String>> {
 /// A row's segments, with `None` for each index, and the indices.
 fn parse(row: &[String]) -> (Vec<Option<&str>>, Indices) {
     let (mut pattern, mut indices) = (Vec::with_capacity(24), Indices::new());
-    for segment in row.iter().flat_map(|cell| [CELL_END].into_iter().chain(cell.split('.'))).skip(1) {
+    for segment in row
+        .iter()
+        .flat_map(|cell| [CELL_END].into_iter().chain(cell.split('.')))
+        .skip(1)
+    {
         let index = segment
             .parse::<u64>()
             .ok()
@@ -58,18 +86,34 @@ fn merge_along(products: Vec<Product>, counter: usize) -> Vec<Product> {
         others
     };
     let merge = |alike: Vec<Product>| {
-        let mut values: Indices = alike.iter().flat_map(|product| product[counter].iter().copied()).collect();
+        let mut values: Indices = alike
+            .iter()
+            .flat_map(|product| product[counter].iter().copied())
+            .collect();
         values.sort_unstable();
         values.dedup();
         let mut merged = alike[0].clone();
         merged[counter] = values;
         merged
     };
-    text::group_by(products, others).into_iter().map(merge).collect()
+    text::group_by(products, others)
+        .into_iter()
+        .map(merge)
+        .collect()
 }
 
 fn spell(values: &[u64]) -> String {
-    let run = |run: &[u64]| if let [first, .., last] = run { format!("{first}-{last}") } else { run[0].to_string() };
+    let run = |run: &[u64]| {
+        if let [first, .., last] = run {
+            format!("{first}-{last}")
+        } else {
+            run[0].to_string()
+        }
+    };
     let runs = text::join(values.chunk_by(|a, b| a + 1 == *b).map(run), ",");
-    if values.len() == 1 { runs } else { format!("{{{runs}}}") }
+    if values.len() == 1 {
+        runs
+    } else {
+        format!("{{{runs}}}")
+    }
 }

@@ -90,7 +90,10 @@ pub struct Checked<'a> {
 
 impl Slot {
     pub fn new(key: &str, shape: &[usize], dtype: DType) -> Self {
-        let spellings = vec![Spelling { key: key.into(), ..Spelling::default() }];
+        let spellings = vec![Spelling {
+            key: key.into(),
+            ..Spelling::default()
+        }];
         Self {
             path: key.into(),
             spellings,
@@ -113,25 +116,49 @@ impl Record {
             ..Slot::new(&entry.key, entry.tensor.shape(), entry.tensor.dtype)
         };
         let is_needed = |entry: &&crate::remap::Entry| {
-            self.table.get(&entry.key).is_some() || !unused::is_inert(&entry.key, entry.tensor.shape())
+            self.table.get(&entry.key).is_some()
+                || !unused::is_inert(&entry.key, entry.tensor.shape())
         };
         let target = Target {
             name: other.name.clone(),
-            slots: other.table.entries.iter().filter(is_needed).map(slot).collect(),
+            slots: other
+                .table
+                .entries
+                .iter()
+                .filter(is_needed)
+                .map(slot)
+                .collect(),
             ..Target::default()
         };
         Report::new(self, &target, &self.check_target(&target))
     }
 
     pub(crate) fn check_target(&self, target: &Target) -> Checked<'_> {
-        let as_it_is = Reading { table: Cow::Borrowed(&self.table), ..Reading::default() };
+        let as_it_is = Reading {
+            table: Cow::Borrowed(&self.table),
+            ..Reading::default()
+        };
         let plan = fit(self, &self.table, target, Scope::Whole);
-        let checked = Checked { reading: as_it_is, plan, rivals: Vec::new() };
-        if checked.plan.keys_fit() { checked } else { readings::search(self, target, checked) }
+        let checked = Checked {
+            reading: as_it_is,
+            plan,
+            rivals: Vec::new(),
+        };
+        if checked.plan.keys_fit() {
+            checked
+        } else {
+            readings::search(self, target, checked)
+        }
     }
 
     /// The rules of one kind.
-    pub(crate) fn rules_that(&self, is_kind: impl Fn(&Action) -> bool) -> impl Iterator<Item = &Compiled> {
-        self.remapper.rules.iter().filter(move |compiled| is_kind(&compiled.rule.action))
+    pub(crate) fn rules_that(
+        &self,
+        is_kind: impl Fn(&Action) -> bool,
+    ) -> impl Iterator<Item = &Compiled> {
+        self.remapper
+            .rules
+            .iter()
+            .filter(move |compiled| is_kind(&compiled.rule.action))
     }
 }

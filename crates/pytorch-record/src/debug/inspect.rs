@@ -60,11 +60,18 @@ impl Record {
     /// Lists the record. With `stats`, it reads every tensor to summarize it, in bounded memory.
     pub fn inspect(&self, stats: bool) -> Result<Inspection> {
         let entries = &self.table.entries;
-        let readable: Vec<_> = entries.iter().filter(|entry| stats && entry.tensor.problem().is_none()).collect();
+        let readable: Vec<_> = entries
+            .iter()
+            .filter(|entry| stats && entry.tensor.problem().is_none())
+            .collect();
         let mut summaries = self.stats(&readable)?.into_iter();
         let inspected = |tensor: crate::RecordTensor<'_>| {
             let problem = tensor.entry.tensor.problem().map(ToString::to_string);
-            let stats = if problem.is_none() { summaries.next() } else { None };
+            let stats = if problem.is_none() {
+                summaries.next()
+            } else {
+                None
+            };
             Inspected {
                 tensor: TensorInfo::new(tensor.key(), &tensor.entry.tensor),
                 device: tensor.device().map(String::from),
@@ -73,13 +80,19 @@ impl Record {
             }
         };
         let mut seen = HashSet::default();
-        let distinct: Vec<_> =
-            entries.iter().map(|entry| &entry.tensor).filter(|tensor| seen.insert(tensor.identity())).collect();
+        let distinct: Vec<_> = entries
+            .iter()
+            .map(|entry| &entry.tensor)
+            .filter(|tensor| seen.insert(tensor.identity()))
+            .collect();
         let total = |size: fn(&crate::tensor::Tensor) -> usize| {
-            distinct.iter().fold(0u64, |sum, tensor| sum.saturating_add(size(tensor) as u64))
+            distinct
+                .iter()
+                .fold(0u64, |sum, tensor| sum.saturating_add(size(tensor) as u64))
         };
-        let by_storage =
-            text::group_by(entries, |entry| entry.tensor.identity().0).into_iter().filter(|group| group.len() > 1);
+        let by_storage = text::group_by(entries, |entry| entry.tensor.identity().0)
+            .into_iter()
+            .filter(|group| group.len() > 1);
         let values = self.plain_value("");
         Ok(Inspection {
             source: self.name.clone(),
@@ -102,10 +115,17 @@ fn to_json(value: Plain) -> Option<Json> {
     let is_dict = matches!(value, Plain::Dict(_));
     Some(match children(value) {
         Ok(items) if is_dict => {
-            let items = items.into_iter().filter_map(|(key, value)| Some((key, to_json(value)?)));
-            Json::Object(Some(items.collect::<serde_json::Map<_, _>>()).filter(|items| !items.is_empty())?)
+            let items = items
+                .into_iter()
+                .filter_map(|(key, value)| Some((key, to_json(value)?)));
+            Json::Object(
+                Some(items.collect::<serde_json::Map<_, _>>()).filter(|items| !items.is_empty())?,
+            )
         }
-        Ok(elements) => elements.into_iter().map(|(_, value)| to_json(value).unwrap_or_default()).collect(),
+        Ok(elements) => elements
+            .into_iter()
+            .map(|(_, value)| to_json(value).unwrap_or_default())
+            .collect(),
         Err(Plain::None) => Json::Null,
         Err(Plain::Bool(flag)) => flag.into(),
         Err(Plain::I64(n)) => n.into(),
@@ -118,13 +138,16 @@ fn to_json(value: Plain) -> Option<Json> {
 
 fn value_rows(key: &str, value: &Json, rows: &mut Vec<Vec<Cell>>) {
     match value {
-        Json::Object(items) => {
-            items.iter().for_each(|(name, value)| value_rows(&text::child_key(key, name), value, rows))
-        }
+        Json::Object(items) => items
+            .iter()
+            .for_each(|(name, value)| value_rows(&text::child_key(key, name), value, rows)),
         Json::Null if key.is_empty() => {}
         _ => {
             let text = value.to_string();
-            let cut = text.char_indices().nth(LONGEST_VALUE).map(|(end, _)| format!("{}…", &text[..end]));
+            let cut = text
+                .char_indices()
+                .nth(LONGEST_VALUE)
+                .map(|(end, _)| format!("{}…", &text[..end]));
             rows.push(vec![key.into(), cut.unwrap_or(text).into()]);
         }
     }
@@ -133,19 +156,39 @@ fn value_rows(key: &str, value: &Json, rows: &mut Vec<Vec<Cell>>) {
 impl Render for Inspection {
     fn page(&self) -> Page {
         let mut page = Page::default();
-        page.line(Cell::strong(format!("{}: {}, {}", self.source, self.format, text::byte_size(self.file_bytes))));
+        page.line(Cell::strong(format!(
+            "{}: {}, {}",
+            self.source,
+            self.format,
+            text::byte_size(self.file_bytes)
+        )));
         let row = |inspected: &Inspected| {
-            let values = inspected.problem.as_ref().map(Cell::bad).or(inspected.stats.as_ref().map(Stats::cell));
+            let values = inspected
+                .problem
+                .as_ref()
+                .map(Cell::bad)
+                .or(inspected.stats.as_ref().map(Stats::cell));
             [
                 &inspected.tensor.cells()[..],
-                &[inspected.device.as_deref().unwrap_or_default().into(), values.unwrap_or_default()],
+                &[
+                    inspected.device.as_deref().unwrap_or_default().into(),
+                    values.unwrap_or_default(),
+                ],
             ]
             .concat()
         };
-        page.table(&["KEY", "SHAPE", "DTYPE", "DEVICE", "VALUES"], self.tensors.iter().map(row));
-        let (tensors, parameters) =
-            (text::count(self.tensors.len(), "tensor"), text::count(self.parameters as usize, "parameter"));
-        page.line(Cell::strong(format!("{tensors}, {parameters}, {}", text::byte_size(self.bytes))));
+        page.table(
+            &["KEY", "SHAPE", "DTYPE", "DEVICE", "VALUES"],
+            self.tensors.iter().map(row),
+        );
+        let (tensors, parameters) = (
+            text::count(self.tensors.len(), "tensor"),
+            text::count(self.parameters as usize, "parameter"),
+        );
+        page.line(Cell::strong(format!(
+            "{tensors}, {parameters}, {}",
+            text::byte_size(self.bytes)
+        )));
         for keys in &self.shared_storages {
             page.line(format!("one storage: {}", keys.join(", ")));
         }
@@ -156,7 +199,9 @@ impl Render for Inspection {
         }
         page.table(&["BESIDE THE WEIGHTS", "VALUE"], rows);
         if let Some(problem) = &self.values_problem {
-            page.line(Cell::warning(format!("the values beside the weights are not shown: {problem}")));
+            page.line(Cell::warning(format!(
+                "the values beside the weights are not shown: {problem}"
+            )));
         }
         page
     }

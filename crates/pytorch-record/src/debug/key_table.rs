@@ -57,7 +57,12 @@ impl Record {
             })
             .collect();
         let kept = self.table.entries.iter().map(|entry| (entry, None));
-        for (entry, removed_by) in kept.chain(self.table.removed.iter().map(|(entry, step)| (entry, Some(*step)))) {
+        for (entry, removed_by) in kept.chain(
+            self.table
+                .removed
+                .iter()
+                .map(|(entry, step)| (entry, Some(*step))),
+        ) {
             let outcome = Outcome::new(entry, removed_by);
             for &origin in &entry.origins {
                 if trails[origin].outcomes.last() != Some(&outcome) {
@@ -83,16 +88,37 @@ impl Outcome {
         let steps: Vec<_> = entry.steps.iter().copied().chain(removed_by).collect();
         let mut rules: Vec<_> = steps
             .iter()
-            .filter_map(|step| if let Step::Rule(rule) = step { Some(*rule as usize + 1) } else { None })
+            .filter_map(|step| {
+                if let Step::Rule(rule) = step {
+                    Some(*rule as usize + 1)
+                } else {
+                    None
+                }
+            })
             .collect();
         rules.sort_unstable();
-        let tensor = removed_by.is_none().then(|| TensorInfo::new(&entry.key, &entry.tensor));
-        Self { tensor, rules, is_scaled: steps.contains(&Step::Scale), is_adapted: steps.contains(&Step::Lora) }
+        let tensor = removed_by
+            .is_none()
+            .then(|| TensorInfo::new(&entry.key, &entry.tensor));
+        Self {
+            tensor,
+            rules,
+            is_scaled: steps.contains(&Step::Scale),
+            is_adapted: steps.contains(&Step::Lora),
+        }
     }
 
     fn by(&self) -> String {
-        let rules = format!("rule{} {}", if self.rules.len() == 1 { "" } else { "s" }, text::join(&self.rules, ", "));
-        let parts = [(self.is_scaled, "FP8 scale"), (self.is_adapted, "LoRA"), (!self.rules.is_empty(), &rules)];
+        let rules = format!(
+            "rule{} {}",
+            if self.rules.len() == 1 { "" } else { "s" },
+            text::join(&self.rules, ", ")
+        );
+        let parts = [
+            (self.is_scaled, "FP8 scale"),
+            (self.is_adapted, "LoRA"),
+            (!self.rules.is_empty(), &rules),
+        ];
         text::join(parts.iter().filter(|part| part.0).map(|part| part.1), ", ")
     }
 }
@@ -102,39 +128,82 @@ fn heading(record: &Record) -> Cell {
         0 => "no tensors".into(),
         count => text::count(count, "tensor"),
     };
-    Cell::strong(format!("{}: {}, {tensors}, {}", record.name, record.format, text::byte_size(record.size)))
+    Cell::strong(format!(
+        "{}: {}, {tensors}, {}",
+        record.name,
+        record.format,
+        text::byte_size(record.size)
+    ))
 }
 
 /// With `summarize`, this reads the tensors.
 pub fn page(record: &Record, summarize: bool) -> Page {
-    let summary = |key: &str| match record.table.get(key).filter(|_| summarize).map(|entry| record.stats(&[entry])) {
+    let summary = |key: &str| match record
+        .table
+        .get(key)
+        .filter(|_| summarize)
+        .map(|entry| record.stats(&[entry]))
+    {
         Some(Ok(stats)) => stats[0].cell(),
         Some(Err(error)) => Cell::bad(error),
         None => Cell::default(),
     };
     let mut rows = Vec::new();
     for trail in record.trails() {
-        let mut before = [trail.stored.cells().to_vec(), vec![trail.device.unwrap_or_default().into()]].concat();
+        let mut before = [
+            trail.stored.cells().to_vec(),
+            vec![trail.device.unwrap_or_default().into()],
+        ]
+        .concat();
         let mut row = |after: Vec<Cell>| {
-            rows.push([std::mem::replace(&mut before, vec![Cell::default(); 4]), vec![Cell::dim("→")], after].concat())
+            rows.push(
+                [
+                    std::mem::replace(&mut before, vec![Cell::default(); 4]),
+                    vec![Cell::dim("→")],
+                    after,
+                ]
+                .concat(),
+            )
         };
         if trail.outcomes.is_empty() {
             row(vec![Cell::dim("(not selected)")]);
         }
         for outcome in trail.outcomes {
             row(match &outcome.tensor {
-                Some(tensor) => [&tensor.cells()[..], &[outcome.by().into(), summary(&tensor.key)]].concat(),
-                None => vec![Cell::warning("(dropped)"), Cell::default(), Cell::default(), outcome.by().into()],
+                Some(tensor) => [
+                    &tensor.cells()[..],
+                    &[outcome.by().into(), summary(&tensor.key)],
+                ]
+                .concat(),
+                None => vec![
+                    Cell::warning("(dropped)"),
+                    Cell::default(),
+                    Cell::default(),
+                    outcome.by().into(),
+                ],
             });
         }
     }
     let mut page = Page::default();
     page.line(heading(record));
-    page.table(&["KEY", "SHAPE", "DTYPE", "DEVICE", "→", "KEY", "SHAPE", "DTYPE", "BY", "VALUES"], rows);
+    page.table(
+        &[
+            "KEY", "SHAPE", "DTYPE", "DEVICE", "→", "KEY", "SHAPE", "DTYPE", "BY", "VALUES",
+        ],
+        rows,
+    );
     page.table(
         &[],
         rule_rows(record).map(|(name, rule, result, is_idle)| {
-            vec![name.into(), rule.into(), if is_idle { Cell::warning(result) } else { result.into() }]
+            vec![
+                name.into(),
+                rule.into(),
+                if is_idle {
+                    Cell::warning(result)
+                } else {
+                    result.into()
+                },
+            ]
         }),
     );
     page
@@ -151,18 +220,24 @@ pub fn log_rules(record: &Record) {
 
 /// Each rule's number, text and result, and whether it matched nothing.
 fn rule_rows(record: &Record) -> impl Iterator<Item = (String, String, String, bool)> {
-    record.rule_counts().into_iter().enumerate().map(|(number, RuleCount { rule, rounds })| {
-        let result = match rounds[..] {
-            _ if number == record.table.counts.len() => "failed".into(),
-            _ if number > record.table.counts.len() => "not reached".into(),
-            [] => "for the model".into(),
-            [0] => "matched nothing".into(),
-            [count] => text::count(count, "key"),
-            _ => text::join(
-                rounds.iter().zip(1..).map(|(&count, round)| format!("{} in round {round}", text::count(count, "key"))),
-                ", ",
-            ),
-        };
-        (format!("rule {}", number + 1), rule, result, rounds == [0])
-    })
+    record
+        .rule_counts()
+        .into_iter()
+        .enumerate()
+        .map(|(number, RuleCount { rule, rounds })| {
+            let result = match rounds[..] {
+                _ if number == record.table.counts.len() => "failed".into(),
+                _ if number > record.table.counts.len() => "not reached".into(),
+                [] => "for the model".into(),
+                [0] => "matched nothing".into(),
+                [count] => text::count(count, "key"),
+                _ => text::join(
+                    rounds.iter().zip(1..).map(|(&count, round)| {
+                        format!("{} in round {round}", text::count(count, "key"))
+                    }),
+                    ", ",
+                ),
+            };
+            (format!("rule {}", number + 1), rule, result, rounds == [0])
+        })
 }

@@ -68,13 +68,19 @@ impl Printer {
 
     /// Puts a name before everything that it prints.
     pub fn with_name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
+        Self {
+            name: Some(name.into()),
+            ..self
+        }
     }
 
     /// Elides tensors of more elements than this, to the three at each end of each dimension. The default is 1,000. A
     /// lower limit keeps fewer where three would exceed it.
     pub fn with_limit(self, elements: usize) -> Self {
-        Self { limit: Some(elements), ..self }
+        Self {
+            limit: Some(elements),
+            ..self
+        }
     }
 
     /// Prints somewhere else.
@@ -85,8 +91,11 @@ impl Printer {
     /// Prints name, shape, dtype, device and values.
     pub fn print(&self, tensor: &impl AnyTensor) -> Result<()> {
         let description = tensor.describe()?;
-        let lines =
-            super::values::lines(description.label(), &tensor.values()?.0, self.limit.unwrap_or(DEFAULT_LIMIT))?;
+        let lines = super::values::lines(
+            description.label(),
+            &tensor.values()?.0,
+            self.limit.unwrap_or(DEFAULT_LIMIT),
+        )?;
         let mut page = self.heading(description, Cell::default());
         lines.into_iter().for_each(|line| page.line(line));
         self.output.write(&page)
@@ -94,7 +103,8 @@ impl Printer {
 
     /// Prints name, shape, dtype and device, without reading any value.
     pub fn print_metadata(&self, tensor: &impl AnyTensor) -> Result<()> {
-        self.output.write(&self.heading(tensor.describe()?, Cell::default()))
+        self.output
+            .write(&self.heading(tensor.describe()?, Cell::default()))
     }
 
     /// Prints one line: the metadata, a histogram, the range, mean and standard deviation, and flags for NaN, infinities
@@ -102,15 +112,31 @@ impl Printer {
     pub fn print_summary(&self, tensor: &impl AnyTensor) -> Result<()> {
         let description = tensor.describe()?;
         let stats = summarize(&[(description.label(), &tensor.values()?.0)], None)?;
-        self.output.write(&self.heading(description, stats[0].cell()))
+        self.output
+            .write(&self.heading(description, stats[0].cell()))
     }
 
-    fn heading(&self, Description { key, shape, dtype, device }: Description, last: Cell) -> Page {
+    fn heading(
+        &self,
+        Description {
+            key,
+            shape,
+            dtype,
+            device,
+        }: Description,
+        last: Cell,
+    ) -> Page {
         let name = crate::text::join(self.name.iter().chain(&key), ": ");
         let mut page = Page::default();
         page.table(
             &[],
-            [vec![Cell::strong(name), Cell::shape(&shape), dtype.into(), device.unwrap_or_default().into(), last]],
+            [vec![
+                Cell::strong(name),
+                Cell::shape(&shape),
+                dtype.into(),
+                device.unwrap_or_default().into(),
+                last,
+            ]],
         );
         page
     }
@@ -142,7 +168,9 @@ impl AnyTensor for RecordTensor<'_> {
 
     fn values(&self) -> Result<Values> {
         let in_source = |error: Error| self.record.error(error);
-        self.record.admit([(self.key(), &self.entry.tensor)]).map_err(in_source)?;
+        self.record
+            .admit([(self.key(), &self.entry.tensor)])
+            .map_err(in_source)?;
         Ok(Values(self.entry.tensor.clone()))
     }
 }

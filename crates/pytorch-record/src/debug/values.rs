@@ -19,26 +19,54 @@ pub fn lines(key: &str, tensor: &Tensor, limit: usize) -> Result<Vec<String>> {
     let mut shown = tensor.clone();
     // For each dimension, the position before which something is left out.
     let mut cuts = vec![None; tensor.shape().len()];
-    for (dim, &len) in tensor.shape().iter().enumerate().filter(|_| tensor.count() > limit) {
+    for (dim, &len) in tensor
+        .shape()
+        .iter()
+        .enumerate()
+        .filter(|_| tensor.count() > limit)
+    {
         if edge == 0 && len > 1 {
             (shown, cuts[dim]) = (shown.narrow(dim, 0, 1), Some(1));
         } else if len > 2 * edge.max(1) {
-            (shown, cuts[dim]) =
-                (derived::concat(&[shown.narrow(dim, 0, edge), shown.narrow(dim, len - edge, edge)], dim)?, Some(edge));
+            (shown, cuts[dim]) = (
+                derived::concat(
+                    &[
+                        shown.narrow(dim, 0, edge),
+                        shown.narrow(dim, len - edge, edge),
+                    ],
+                    dim,
+                )?,
+                Some(edge),
+            );
         }
     }
     let buffer = Reader::read_serially(&shown, shown.dtype).map_err(|error| error.within(key))?;
     let cells = spell(shown.dtype, &buffer);
     let width = cells.iter().map(String::len).max().unwrap_or(0);
     let cells: Vec<_> = cells.iter().map(|cell| format!("{cell:>width$}")).collect();
-    Ok(nest(&cells, shown.shape(), &cuts, 0).lines().map(String::from).collect())
+    Ok(nest(&cells, shown.shape(), &cuts, 0)
+        .lines()
+        .map(String::from)
+        .collect())
 }
 
 /// Torch's three, or fewer where the limit is too low even for those.
 fn edge(shape: &[usize], limit: usize) -> usize {
-    let shown = |edge: usize| shape.iter().map(|&len| len.min(2 * edge)).product::<usize>();
-    let allowed = if limit >= super::printer::DEFAULT_LIMIT { limit.max(MOST_EDGE_ELEMENTS) } else { limit };
-    (1..=EDGE).rev().find(|&edge| shown(edge) <= allowed).unwrap_or(0)
+    let shown = |edge: usize| {
+        shape
+            .iter()
+            .map(|&len| len.min(2 * edge))
+            .product::<usize>()
+    };
+    let allowed = if limit >= super::printer::DEFAULT_LIMIT {
+        limit.max(MOST_EDGE_ELEMENTS)
+    } else {
+        limit
+    };
+    (1..=EDGE)
+        .rev()
+        .find(|&edge| shown(edge) <= allowed)
+        .unwrap_or(0)
 }
 
 fn spell(dtype: DType, buffer: &Buffer) -> Vec<String> {
@@ -55,30 +83,43 @@ fn spell(dtype: DType, buffer: &Buffer) -> Vec<String> {
     }
     let mut values = vec![0.0; count];
     cast::widen(dtype, buffer.bytes(), &mut values);
-    let sizes = values.iter().filter(|x| x.is_finite() && **x != 0.0).map(|x| x.abs());
-    let (smallest, largest) = sizes.clone().fold((f64::INFINITY, 0f64), |(min, max), x| (min.min(x), max.max(x)));
+    let sizes = values
+        .iter()
+        .filter(|x| x.is_finite() && **x != 0.0)
+        .map(|x| x.abs());
+    let (smallest, largest) = sizes.clone().fold((f64::INFINITY, 0f64), |(min, max), x| {
+        (min.min(x), max.max(x))
+    });
     let is_scientific = largest / smallest > 1000.0 || largest > 1e8 || smallest < 1e-4;
     let is_whole = sizes.into_iter().all(|x| x.fract() == 0.0);
     let spell = |x: f64| match format!("{x:.PRECISION$e}").split_once('e') {
         None => x.to_string().to_lowercase(),
         Some((digits, exponent)) if is_scientific => {
-            format!("{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
+            format!(
+                "{digits}e{:+03}",
+                exponent.parse::<i32>().unwrap_or_default()
+            )
         }
         Some(_) if is_whole => format!("{x}."),
         Some(_) => format!("{x:.PRECISION$}"),
     };
     match dtype.kind() {
-        Kind::Complex => {
-            values.chunks(2).map(|z| format!("{}+{}j", spell(z[0]), spell(z[1])).replace("+-", "-")).collect()
-        }
+        Kind::Complex => values
+            .chunks(2)
+            .map(|z| format!("{}+{}j", spell(z[0]), spell(z[1])).replace("+-", "-"))
+            .collect(),
         _ => values.into_iter().map(spell).collect(),
     }
 }
 
 fn nest(cells: &[String], shape: &[usize], cuts: &[Option<usize>], depth: usize) -> String {
-    let Some((&len, inner)) = shape.split_first() else { return cells[0].clone() };
-    let mut items: Vec<_> =
-        cells.chunks(cells.len() / len).map(|part| nest(part, inner, &cuts[1..], depth + 1)).collect();
+    let Some((&len, inner)) = shape.split_first() else {
+        return cells[0].clone();
+    };
+    let mut items: Vec<_> = cells
+        .chunks(cells.len() / len)
+        .map(|part| nest(part, inner, &cuts[1..], depth + 1))
+        .collect();
     if let Some(cut) = cuts[0] {
         items.insert(cut, if inner.is_empty() { " ..." } else { "..." }.into());
     }
@@ -86,5 +127,12 @@ fn nest(cells: &[String], shape: &[usize], cuts: &[Option<usize>], depth: usize)
         let per_line = (LINE_WIDTH.saturating_sub(depth + 1) / (cells[0].len() + 2)).max(1);
         items = items.chunks(per_line).map(|line| line.join(", ")).collect();
     }
-    format!("[{}]", items.join(&format!(",{}{}", "\n".repeat(inner.len().max(1)), " ".repeat(depth + 1))))
+    format!(
+        "[{}]",
+        items.join(&format!(
+            ",{}{}",
+            "\n".repeat(inner.len().max(1)),
+            " ".repeat(depth + 1)
+        ))
+    )
 }

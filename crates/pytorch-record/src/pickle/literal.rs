@@ -2,7 +2,11 @@
 
 /// A little-endian two's complement integer, if it fits 64 bits.
 pub fn small_integer(bytes: &[u8]) -> Option<i64> {
-    let sign = if bytes.last().is_some_and(|&byte| byte >= 0x80) { 0xff } else { 0 };
+    let sign = if bytes.last().is_some_and(|&byte| byte >= 0x80) {
+        0xff
+    } else {
+        0
+    };
     let mut wide = [sign; 16];
     wide.get_mut(..bytes.len())?.copy_from_slice(bytes);
     i128::from_le_bytes(wide).try_into().ok()
@@ -14,7 +18,9 @@ pub fn parse<T: std::str::FromStr>(digits: &[u8]) -> Option<T> {
 
 /// The bytes of a quoted Python 2 string literal.
 pub fn quoted_string(literal: &[u8]) -> Option<Vec<u8>> {
-    let [quote @ (b'\'' | b'"'), body @ .., end] = literal else { return None };
+    let [quote @ (b'\'' | b'"'), body @ .., end] = literal else {
+        return None;
+    };
     let (mut rest, mut bytes) = (body, Vec::with_capacity(body.len()));
     loop {
         let (byte, tail) = match rest {

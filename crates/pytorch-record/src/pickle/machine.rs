@@ -38,9 +38,23 @@ pub fn run(stream: Stream<'_>) -> Result<Pickle> {
     };
     loop {
         let offset = machine.stream.position;
-        if let Some(root) = machine.step().map_err(|error| error.within(format_args!("pickle byte {offset}")))? {
-            let Machine { stream, objects, tuple_items, .. } = machine;
-            return Ok(Pickle { root, len: stream.position, bytes: Arc::new(stream.bytes), objects, tuple_items });
+        if let Some(root) = machine
+            .step()
+            .map_err(|error| error.within(format_args!("pickle byte {offset}")))?
+        {
+            let Machine {
+                stream,
+                objects,
+                tuple_items,
+                ..
+            } = machine;
+            return Ok(Pickle {
+                root,
+                len: stream.position,
+                bytes: Arc::new(stream.bytes),
+                objects,
+                tuple_items,
+            });
         }
     }
 }
@@ -59,7 +73,10 @@ impl Machine<'_> {
             b'.' => return self.pop().map(Some),
             0x80 => match self.stream.uint::<1>()? {
                 0..=5 => {}
-                protocol => bail!(Unsupported, "pickle protocol {protocol} is newer than the supported 0 to 5"),
+                protocol => bail!(
+                    Unsupported,
+                    "pickle protocol {protocol} is newer than the supported 0 to 5"
+                ),
             },
             0x95 => drop(self.stream.take(8)?),
             b'(' => self.marks.push(self.stack.len()),
@@ -70,8 +87,14 @@ impl Machine<'_> {
             }
             // PUT, BINPUT, LONG_BINPUT, MEMOIZE
             b'p' => self.decimal().and_then(|index| self.memoize(index))?,
-            b'q' => self.stream.uint::<1>().and_then(|index| self.memoize(index))?,
-            b'r' => self.stream.uint::<4>().and_then(|index| self.memoize(index))?,
+            b'q' => self
+                .stream
+                .uint::<1>()
+                .and_then(|index| self.memoize(index))?,
+            b'r' => self
+                .stream
+                .uint::<4>()
+                .and_then(|index| self.memoize(index))?,
             0x94 => self.memoize(self.memo.len() as u64)?,
             // APPEND, APPENDS, ADDITEMS, SETITEM, SETITEMS, BUILD
             b'a' => self.append(self.last(1)?)?,
@@ -92,7 +115,11 @@ impl Machine<'_> {
             }
         }
         if self.stack.len() + self.marks.len() > limits::PICKLE_STACK {
-            bail!(Limit, "nested too deeply: over the limit of {} open items", limits::PICKLE_STACK);
+            bail!(
+                Limit,
+                "nested too deeply: over the limit of {} open items",
+                limits::PICKLE_STACK
+            );
         }
         Ok(None)
     }
@@ -116,7 +143,11 @@ impl Machine<'_> {
             b'F' => return self.decimal().map(Value::Float),
             b'I' | b'L' => return self.decimal_integer(),
             0x8a | 0x8b => {
-                let span = if opcode == 0x8a { self.stream.counted::<1>()? } else { self.stream.counted::<4>()? };
+                let span = if opcode == 0x8a {
+                    self.stream.counted::<1>()?
+                } else {
+                    self.stream.counted::<4>()?
+                };
                 match literal::small_integer(self.stream.slice(span)) {
                     Some(n) => return Ok(Value::Int(n)),
                     None => Object::BigInt(span),
@@ -138,20 +169,28 @@ impl Machine<'_> {
             0x85..=0x87 => self.tuple(self.last(usize::from(opcode - 0x84))?),
             b't' => self.pop_mark().map(|start| self.tuple(start))?,
             b']' => Object::List(Vec::new()),
-            b'l' => self.pop_mark().map(|start| Object::List(self.stack.split_off(start)))?,
+            b'l' => self
+                .pop_mark()
+                .map(|start| Object::List(self.stack.split_off(start)))?,
             b'}' => Object::Dict(Vec::new()),
-            b'd' => self.pop_mark().and_then(|start| self.pairs(start)).map(Object::Dict)?,
+            b'd' => self
+                .pop_mark()
+                .and_then(|start| self.pairs(start))
+                .map(Object::Dict)?,
             0x8f => Object::Set(Vec::new()),
-            0x91 => self.pop_mark().map(|start| Object::Set(self.stack.split_off(start)))?,
+            0x91 => self
+                .pop_mark()
+                .map(|start| Object::Set(self.stack.split_off(start)))?,
             // GLOBAL, STACK_GLOBAL, EXT1, EXT2, EXT4
             b'c' => self.global_from_lines()?,
             0x93 => {
                 let (name, module) = (self.pop_text()?, self.pop_text()?);
                 self.global(module, name)?
             }
-            0x82..=0x84 => {
-                self.stream.take(1 << (opcode - 0x82)).map(|_| Object::Global("copyreg.extension".into()))?
-            }
+            0x82..=0x84 => self
+                .stream
+                .take(1 << (opcode - 0x82))
+                .map(|_| Object::Global("copyreg.extension".into()))?,
             // REDUCE, NEWOBJ, NEWOBJ_EX, INST, OBJ
             b'R' | 0x81 | 0x92 => {
                 if opcode == 0x92 {
@@ -162,9 +201,16 @@ impl Machine<'_> {
             }
             b'i' | b'o' => self.old_instance(opcode == b'i')?,
             // PERSID, BINPERSID
-            b'P' => self.stream.line().and_then(|line| self.add(Object::Text(line))).map(Object::Persistent)?,
+            b'P' => self
+                .stream
+                .line()
+                .and_then(|line| self.add(Object::Text(line)))
+                .map(Object::Persistent)?,
             b'Q' => Object::Persistent(self.pop()?),
-            0x97 => bail!(Unsupported, "the pickle's buffers were saved out of band, so the file lacks them"),
+            0x97 => bail!(
+                Unsupported,
+                "the pickle's buffers were saved out of band, so the file lacks them"
+            ),
             _ => bail!(Damaged, "corrupt pickle: unknown opcode {opcode:#04x}"),
         };
         self.add(object)
@@ -172,8 +218,11 @@ impl Machine<'_> {
 
     #[inline(always)]
     fn add(&mut self, object: Object) -> Result<Value> {
-        let id = Id::try_from(self.objects.len()).map_err(|_| error!(Limit, "over the limit of 2^32 objects"))?;
-        self.objects.try_reserve(1).map_err(|_| error!(Limit, "out of memory after {id} objects"))?;
+        let id = Id::try_from(self.objects.len())
+            .map_err(|_| error!(Limit, "over the limit of 2^32 objects"))?;
+        self.objects
+            .try_reserve(1)
+            .map_err(|_| error!(Limit, "out of memory after {id} objects"))?;
         self.objects.push(object);
         Ok(Value::Object(id))
     }
@@ -181,7 +230,11 @@ impl Machine<'_> {
     /// Where the top `count` items start. Items under a mark are out of reach.
     fn last(&self, count: usize) -> Result<usize> {
         let floor = self.marks.last().copied().unwrap_or(0);
-        self.stack.len().checked_sub(count).filter(|&start| start >= floor).ok_or_else(|| corrupt("the stack is empty"))
+        self.stack
+            .len()
+            .checked_sub(count)
+            .filter(|&start| start >= floor)
+            .ok_or_else(|| corrupt("the stack is empty"))
     }
 
     fn pop(&mut self) -> Result<Value> {
@@ -223,18 +276,27 @@ impl Machine<'_> {
     }
 
     fn recall(&self, index: u64) -> Result<Value> {
-        self.memo.get(index as usize).copied().flatten().ok_or_else(|| corrupt("a reference points to nothing"))
+        self.memo
+            .get(index as usize)
+            .copied()
+            .flatten()
+            .ok_or_else(|| corrupt("a reference points to nothing"))
     }
 
     fn tuple(&mut self, start: usize) -> Object {
-        let span = Span { start: self.tuple_items.len(), len: self.stack.len() - start };
+        let span = Span {
+            start: self.tuple_items.len(),
+            len: self.stack.len() - start,
+        };
         self.tuple_items.extend_from_slice(&self.stack[start..]);
         self.stack.truncate(start);
         Object::Tuple(span)
     }
 
     fn pairs(&mut self, start: usize) -> Result<Vec<(Value, Value)>> {
-        let (pairs, []) = self.stack[start..].as_chunks() else { return Err(corrupt("a key has no value")) };
+        let (pairs, []) = self.stack[start..].as_chunks() else {
+            return Err(corrupt("a key has no value"));
+        };
         let pairs = pairs.iter().map(|&[key, value]| (key, value)).collect();
         self.stack.truncate(start);
         Ok(pairs)
@@ -245,7 +307,11 @@ impl Machine<'_> {
         match self.object_below(start) {
             Some(Object::List(elements) | Object::Set(elements)) => elements.extend(added),
             Some(Object::Call(call)) => filling(call).elements.extend(added),
-            _ => return Err(corrupt("elements are added to something that is not a list")),
+            _ => {
+                return Err(corrupt(
+                    "elements are added to something that is not a list",
+                ));
+            }
         }
         Ok(())
     }
@@ -305,7 +371,9 @@ impl Machine<'_> {
 
     fn decoded_line(&mut self, decode: fn(&[u8]) -> Option<Vec<u8>>) -> Result<Box<[u8]>> {
         let line = self.stream.line()?;
-        decode(self.stream.slice(line)).map(Box::from).ok_or_else(|| corrupt("a string is misspelt"))
+        decode(self.stream.slice(line))
+            .map(Box::from)
+            .ok_or_else(|| corrupt("a string is misspelt"))
     }
 }
 
@@ -314,6 +382,14 @@ fn filling(call: &mut Call) -> &mut Filling {
 }
 
 fn call(callee: Value, arguments: Value, is_new: bool) -> Result<Object> {
-    let (callee, arguments) = callee.id().zip(arguments.id()).ok_or_else(|| corrupt("a call is malformed"))?;
-    Ok(Object::Call(Call { callee, arguments, is_new, filling: None }))
+    let (callee, arguments) = callee
+        .id()
+        .zip(arguments.id())
+        .ok_or_else(|| corrupt("a call is malformed"))?;
+    Ok(Object::Call(Call {
+        callee,
+        arguments,
+        is_new,
+        filling: None,
+    }))
 }

@@ -138,10 +138,18 @@ impl Pickle {
 
     /// The name of what is called, which is empty unless that is a global, and the arguments.
     pub fn call(&self, value: Value) -> Option<(&str, &[Value])> {
-        let Object::Call(call) = self.object(value)? else { return None };
-        let name =
-            self.global(Value::Object(call.callee)).or_else(|| self.dill_builtin(call.callee)).unwrap_or_default();
-        Some((name, self.sequence(Value::Object(call.arguments)).unwrap_or_default()))
+        let Object::Call(call) = self.object(value)? else {
+            return None;
+        };
+        let name = self
+            .global(Value::Object(call.callee))
+            .or_else(|| self.dill_builtin(call.callee))
+            .unwrap_or_default();
+        Some((
+            name,
+            self.sequence(Value::Object(call.arguments))
+                .unwrap_or_default(),
+        ))
     }
 
     pub fn filling(&self, value: Value) -> Option<&Filling> {
@@ -158,11 +166,19 @@ impl Pickle {
 
 impl Value {
     pub fn id(self) -> Option<Id> {
-        if let Self::Object(id) = self { Some(id) } else { None }
+        if let Self::Object(id) = self {
+            Some(id)
+        } else {
+            None
+        }
     }
 
     pub fn size(self) -> Option<usize> {
-        if let Self::Int(n) = self { n.try_into().ok() } else { None }
+        if let Self::Int(n) = self {
+            n.try_into().ok()
+        } else {
+            None
+        }
     }
 
     pub fn number(self) -> Option<f64> {

@@ -14,7 +14,12 @@ pub struct Stream<'a> {
 
 impl<'a> Stream<'a> {
     pub fn new(bytes: Vec<u8>, input: &'a mut dyn Read, unread: u64) -> Self {
-        Self { bytes, position: 0, input, unread }
+        Self {
+            bytes,
+            position: 0,
+            input,
+            unread,
+        }
     }
 
     #[inline]
@@ -23,7 +28,10 @@ impl<'a> Stream<'a> {
         if len > buffered {
             self.fetch(len - buffered)?;
         }
-        let span = Span { start: self.position, len: len as usize };
+        let span = Span {
+            start: self.position,
+            len: len as usize,
+        };
         self.position += span.len;
         Ok(span)
     }
@@ -37,7 +45,11 @@ impl<'a> Stream<'a> {
     /// An unsigned little-endian integer of `N` bytes.
     #[inline]
     pub fn uint<const N: usize>(&mut self) -> Result<u64> {
-        Ok(self.array::<N>()?.iter().rev().fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
+        Ok(self
+            .array::<N>()?
+            .iter()
+            .rev()
+            .fold(0, |sum, &byte| sum << 8 | u64::from(byte)))
     }
 
     /// Bytes after a length of `N` bytes.
@@ -50,7 +62,10 @@ impl<'a> Stream<'a> {
     pub fn line(&mut self) -> Result<Span> {
         let start = self.position;
         while self.array()? != *b"\n" {}
-        Ok(Span { start, len: self.position - 1 - start })
+        Ok(Span {
+            start,
+            len: self.position - 1 - start,
+        })
     }
 
     pub fn slice(&self, span: Span) -> &[u8] {
@@ -60,14 +75,21 @@ impl<'a> Stream<'a> {
     #[cold]
     fn fetch(&mut self, missing: u64) -> Result<()> {
         if missing > self.unread {
-            return Err(truncated(format_args!("{} more bytes are needed", missing - self.unread)));
+            return Err(truncated(format_args!(
+                "{} more bytes are needed",
+                missing - self.unread
+            )));
         }
         let ahead = self.bytes.len().clamp(512, 1 << 20) as u64;
         let len = missing.max(ahead).min(self.unread);
-        self.bytes.try_reserve(len as usize).map_err(|error| io_error(error.into()))?;
+        self.bytes
+            .try_reserve(len as usize)
+            .map_err(|error| io_error(error.into()))?;
         let start = self.bytes.len();
         self.bytes.resize(start + len as usize, 0);
         self.unread -= len;
-        self.input.read_exact(&mut self.bytes[start..]).map_err(io_error)
+        self.input
+            .read_exact(&mut self.bytes[start..])
+            .map_err(io_error)
     }
 }

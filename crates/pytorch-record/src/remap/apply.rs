@@ -20,26 +20,43 @@ pub fn apply(rule: &Compiled, step: Step, table: &mut Table) -> Result<Vec<usize
         Action::AllowUnused => table.keys().filter(|key| regex.is_match(key)).count(),
         Action::Drop => {
             let before = table.removed.len();
-            table
-                .removed
-                .extend(table.entries.extract_if(.., |entry| regex.is_match(&entry.key)).map(|entry| (entry, step)));
+            table.removed.extend(
+                table
+                    .entries
+                    .extract_if(.., |entry| regex.is_match(&entry.key))
+                    .map(|entry| (entry, step)),
+            );
             table.removed.len() - before
         }
         Action::Split { into, dim, sizes } => replace_each(rule, step, table, |entry| {
             let parts = split(&entry.tensor, *dim, into.len(), sizes.as_deref())?;
             let part = |(tensor, to): (Tensor, &String)| {
-                Ok(Entry { key: replace(regex, &entry.key, to)?, tensor, ..entry.clone() })
+                Ok(Entry {
+                    key: replace(regex, &entry.key, to)?,
+                    tensor,
+                    ..entry.clone()
+                })
             };
             parts.into_iter().zip(into).map(part).collect()
         })?,
-        Action::Concat { to, dim, .. } | Action::Stack { to, dim } => join(rule, to, *dim, step, table)?,
+        Action::Concat { to, dim, .. } | Action::Stack { to, dim } => {
+            join(rule, to, *dim, step, table)?
+        }
         Action::Tie { to } => tie(rule, to, step, table)?,
-        action => replace_each(rule, step, table, |entry| Ok(vec![transform(action, entry.clone())?]))?,
+        action => replace_each(rule, step, table, |entry| {
+            Ok(vec![transform(action, entry.clone())?])
+        })?,
     };
     Ok(vec![count])
 }
 
-fn rename(rule: &Compiled, to: &str, repeat: bool, step: Step, table: &mut Table) -> Result<Vec<usize>> {
+fn rename(
+    rule: &Compiled,
+    to: &str,
+    repeat: bool,
+    step: Step,
+    table: &mut Table,
+) -> Result<Vec<usize>> {
     let mut counts = Vec::new();
     // Each key settles before the next starts, so that a runaway rule fails on its first key.
     for entry in &mut table.entries {
@@ -52,7 +69,11 @@ fn rename(rule: &Compiled, to: &str, repeat: bool, step: Step, table: &mut Table
                 break;
             }
             if round == limits::ROUNDS {
-                bail!(Usage, "it never settles: after {round} rounds it still changes a key to `{:.80}`", key);
+                bail!(
+                    Usage,
+                    "it never settles: after {round} rounds it still changes a key to `{:.80}`",
+                    key
+                );
             }
             counts.resize(counts.len().max(round + 1), 0);
             counts[round] += 1;
@@ -71,8 +92,16 @@ fn replace_each(
     change: impl Fn(&Entry) -> Result<Vec<Entry>>,
 ) -> Result<usize> {
     let mut changes = HashMap::default();
-    for (position, entry) in table.entries.iter().enumerate().filter(|(_, entry)| rule.is_match(&entry.key)) {
-        changes.insert(position, change(entry).map_err(|error| error.within(&entry.key))?);
+    for (position, entry) in table
+        .entries
+        .iter()
+        .enumerate()
+        .filter(|(_, entry)| rule.is_match(&entry.key))
+    {
+        changes.insert(
+            position,
+            change(entry).map_err(|error| error.within(&entry.key))?,
+        );
     }
     let count = changes.len();
     splice(table, step, changes);
@@ -80,7 +109,10 @@ fn replace_each(
 }
 
 fn splice(table: &mut Table, step: Step, mut changes: HashMap<usize, Vec<Entry>>) {
-    changes.values_mut().flatten().for_each(|entry| entry.took(step));
+    changes
+        .values_mut()
+        .flatten()
+        .for_each(|entry| entry.took(step));
     for (position, entry) in std::mem::take(&mut table.entries).into_iter().enumerate() {
         match changes.remove(&position) {
             Some(replacements) => table.entries.extend(replacements),
@@ -100,10 +132,15 @@ fn transform(action: &Action, mut entry: Entry) -> Result<Entry> {
         }
         // As `torch.t` does, this leaves a bias alone, so that a pattern can name a whole layer.
         Action::Transpose if shape.len() < 2 => tensor,
-        Action::Transpose if shape.len() > 2 => bail!(Usage, "{shape:?} is no matrix; use a permute rule"),
+        Action::Transpose if shape.len() > 2 => {
+            bail!(Usage, "{shape:?} is no matrix; use a permute rule")
+        }
         Action::Transpose => return transform(&Action::Permute { dims: vec![1, 0] }, entry),
         Action::Permute { dims } => {
-            let order = dims.iter().map(|&dim| axis(dim, shape)).collect::<Result<Dims>>()?;
+            let order = dims
+                .iter()
+                .map(|&dim| axis(dim, shape))
+                .collect::<Result<Dims>>()?;
             if !is_permutation(&order, shape.len()) {
                 bail!(Usage, "{dims:?} is no order of the dimensions of {shape:?}");
             }
@@ -112,7 +149,11 @@ fn transform(action: &Action, mut entry: Entry) -> Result<Entry> {
             tensor.permute(&order)
         }
         Action::Reshape { shape: wanted } => tensor.reshape(&resolve_shape(wanted, &tensor)?),
-        &Action::Rotary { to, head_dim, rotary_dim } => {
+        &Action::Rotary {
+            to,
+            head_dim,
+            rotary_dim,
+        } => {
             marks.has_rotary_layout = true;
             rotate(&tensor, to, head_dim, rotary_dim.unwrap_or(head_dim))?
         }
@@ -121,7 +162,11 @@ fn transform(action: &Action, mut entry: Entry) -> Result<Entry> {
             entry.check_cast(dtype)?;
             derived::cast_to(&tensor, dtype)?
         }
-        &Action::Shard { dim, rank, world_size } => {
+        &Action::Shard {
+            dim,
+            rank,
+            world_size,
+        } => {
             let dim = axis(dim, shape)?;
             let len = shape[dim].div_ceil(world_size);
             let start = len.saturating_mul(rank).min(shape[dim]);
@@ -136,10 +181,17 @@ fn transform(action: &Action, mut entry: Entry) -> Result<Entry> {
 
 /// A dimension, counted from the end if negative.
 fn axis(dim: isize, shape: &[usize]) -> Result<usize> {
-    let index = if dim < 0 { shape.len().checked_add_signed(dim) } else { Some(dim as usize) };
-    index
-        .filter(|&index| index < shape.len())
-        .ok_or_else(|| error!(Usage, "{shape:?} has no dimension {dim}; narrow the pattern"))
+    let index = if dim < 0 {
+        shape.len().checked_add_signed(dim)
+    } else {
+        Some(dim as usize)
+    };
+    index.filter(|&index| index < shape.len()).ok_or_else(|| {
+        error!(
+            Usage,
+            "{shape:?} has no dimension {dim}; narrow the pattern"
+        )
+    })
 }
 
 fn resolve_shape(wanted: &[isize], tensor: &Tensor) -> Result<Dims> {
@@ -149,20 +201,40 @@ fn resolve_shape(wanted: &[isize], tensor: &Tensor) -> Result<Dims> {
     if let [dim] = free[..] {
         shape[dim] = tensor.count() / shape.iter().product::<usize>().max(1);
     }
-    if free.len() > 1 || wanted.iter().any(|&dim| dim < -1) || shape.iter().product::<usize>() != tensor.count() {
-        bail!(Usage, "{:?} cannot be reshaped to {wanted:?}", tensor.shape());
+    if free.len() > 1
+        || wanted.iter().any(|&dim| dim < -1)
+        || shape.iter().product::<usize>() != tensor.count()
+    {
+        bail!(
+            Usage,
+            "{:?} cannot be reshaped to {wanted:?}",
+            tensor.shape()
+        );
     }
     Ok(shape)
 }
 
-fn split(tensor: &Tensor, dim: isize, parts: usize, sizes: Option<&[usize]>) -> Result<Vec<Tensor>> {
+fn split(
+    tensor: &Tensor,
+    dim: isize,
+    parts: usize,
+    sizes: Option<&[usize]>,
+) -> Result<Vec<Tensor>> {
     let (shape, dim) = (tensor.shape(), axis(dim, tensor.shape())?);
     let equal = vec![shape[dim] / parts; parts];
     let lengths = sizes.unwrap_or(&equal);
-    if lengths.iter().try_fold(0usize, |sum, &len| sum.checked_add(len)) != Some(shape[dim]) {
-        let wanted =
-            sizes.map_or(format!("{parts} equal parts; give their sizes"), |sizes| format!("parts of {sizes:?}"));
-        bail!(Usage, "dimension {dim} of {shape:?} does not split into {wanted}");
+    if lengths
+        .iter()
+        .try_fold(0usize, |sum, &len| sum.checked_add(len))
+        != Some(shape[dim])
+    {
+        let wanted = sizes.map_or(format!("{parts} equal parts; give their sizes"), |sizes| {
+            format!("parts of {sizes:?}")
+        });
+        bail!(
+            Usage,
+            "dimension {dim} of {shape:?} does not split into {wanted}"
+        );
     }
     let mut end = 0;
     let part = |&len| {
@@ -175,17 +247,31 @@ fn split(tensor: &Tensor, dim: isize, parts: usize, sizes: Option<&[usize]>) -> 
 /// Reorders the first `rotated` rows of each head.
 fn rotate(tensor: &Tensor, to: Pairing, head_dim: usize, rotated: usize) -> Result<Tensor> {
     let Some(&rows) = tensor.shape().first().filter(|&rows| rows % head_dim == 0) else {
-        bail!(Usage, "the first dimension of {:?} is no multiple of a head's {head_dim}", tensor.shape());
+        bail!(
+            Usage,
+            "the first dimension of {:?} is no multiple of a head's {head_dim}",
+            tensor.shape()
+        );
     };
     if tensor.count() == 0 {
         return Ok(tensor.clone());
     }
     let (heads, width) = (rows / head_dim, tensor.count() / rows);
     let by_head = tensor.reshape(&[heads, head_dim, width]);
-    let pairs =
-        if to == Pairing::Interleaved { [heads, 2, rotated / 2, width] } else { [heads, rotated / 2, 2, width] };
-    let turned = by_head.narrow(1, 0, rotated).reshape(&pairs).permute(&[0, 2, 1, 3]).reshape(&[heads, rotated, width]);
-    Ok(derived::concat(&[turned, by_head.narrow(1, rotated, head_dim - rotated)], 1)?.reshape(tensor.shape()))
+    let pairs = if to == Pairing::Interleaved {
+        [heads, 2, rotated / 2, width]
+    } else {
+        [heads, rotated / 2, 2, width]
+    };
+    let turned = by_head
+        .narrow(1, 0, rotated)
+        .reshape(&pairs)
+        .permute(&[0, 2, 1, 3])
+        .reshape(&[heads, rotated, width]);
+    Ok(
+        derived::concat(&[turned, by_head.narrow(1, rotated, head_dim - rotated)], 1)?
+            .reshape(tensor.shape()),
+    )
 }
 
 /// Concatenates or stacks the tensors that the rule gives one key.
@@ -193,24 +279,53 @@ fn join(rule: &Compiled, to: &str, dim: isize, step: Step, table: &mut Table) ->
     let is_stack = matches!(rule.rule.action, Action::Stack { .. });
     let mut parts: Vec<(Arc<str>, usize, usize)> = Vec::new();
     for (position, entry) in table.entries.iter().enumerate() {
-        let Some(pattern) = rule.regexes.iter().position(|regex| regex.is_match(&entry.key)) else { continue };
-        let index = || rule.regexes[0].captures(&entry.key)?.get(rule.index_group)?.as_str().parse().ok();
+        let Some(pattern) = rule
+            .regexes
+            .iter()
+            .position(|regex| regex.is_match(&entry.key))
+        else {
+            continue;
+        };
+        let index = || {
+            rule.regexes[0]
+                .captures(&entry.key)?
+                .get(rule.index_group)?
+                .as_str()
+                .parse()
+                .ok()
+        };
         let place = if is_stack {
             index().ok_or_else(|| error!(Usage, "the index group is no number in {}", entry.key))?
         } else {
             pattern
         };
-        parts.push((replace(&rule.regexes[pattern], &entry.key, to)?, place, position));
+        parts.push((
+            replace(&rule.regexes[pattern], &entry.key, to)?,
+            place,
+            position,
+        ));
     }
     let (count, mut changes) = (parts.len(), HashMap::default());
     for mut group in text::group_by(parts, |part| part.0.clone()) {
         let (key, first_position) = (group[0].0.clone(), group[0].2);
         group.sort_by_key(|part| part.1);
         let entries: Vec<_> = group.iter().map(|part| &table.entries[part.2]).collect();
-        let expected = if is_stack { group.len() } else { rule.regexes.len() };
+        let expected = if is_stack {
+            group.len()
+        } else {
+            rule.regexes.len()
+        };
         if !group.iter().map(|part| part.1).eq(0..expected) {
-            let needs = if is_stack { "each index from 0 on once" } else { "one tensor for each pattern" };
-            bail!(Usage, "{key} needs {needs}, but has {}", text::list(entries.iter().map(|entry| &entry.key)));
+            let needs = if is_stack {
+                "each index from 0 on once"
+            } else {
+                "one tensor for each pattern"
+            };
+            bail!(
+                Usage,
+                "{key} needs {needs}, but has {}",
+                text::list(entries.iter().map(|entry| &entry.key))
+            );
         }
         let mut joined = Entry {
             tensor: joined_tensor(&entries, dim, is_stack).map_err(|error| error.within(&key))?,
@@ -233,34 +348,71 @@ fn joined_tensor(entries: &[&Entry], dim: isize, is_stack: bool) -> Result<Tenso
     let first = entries[0].tensor.shape();
     if !is_stack {
         return derived::concat(
-            &entries.iter().map(|entry| entry.tensor.clone()).collect::<Vec<_>>(),
+            &entries
+                .iter()
+                .map(|entry| entry.tensor.clone())
+                .collect::<Vec<_>>(),
             axis(dim, first)?,
         );
     }
     if let Some(odd) = entries.iter().find(|entry| entry.tensor.shape() != first) {
-        bail!(Usage, "{} is {:?}, but {} is {first:?}", odd.key, odd.tensor.shape(), entries[0].key);
+        bail!(
+            Usage,
+            "{} is {:?}, but {} is {first:?}",
+            odd.key,
+            odd.tensor.shape(),
+            entries[0].key
+        );
     }
     let mut shape = Dims::from_slice(first);
     let dim = axis(dim, &[first, &[entries.len()]].concat())?;
     shape.insert(dim, 1);
-    derived::concat(&entries.iter().map(|entry| entry.tensor.reshape(&shape)).collect::<Vec<_>>(), dim)
+    derived::concat(
+        &entries
+            .iter()
+            .map(|entry| entry.tensor.reshape(&shape))
+            .collect::<Vec<_>>(),
+        dim,
+    )
 }
 
 fn tie(rule: &Compiled, to: &str, step: Step, table: &mut Table) -> Result<usize> {
     let positions: HashMap<&str, usize> = table.keys().zip(0..).collect();
     let (mut changes, mut added) = (HashMap::default(), Vec::new());
-    for entry in table.entries.iter().filter(|entry| rule.is_match(&entry.key)) {
+    for entry in table
+        .entries
+        .iter()
+        .filter(|entry| rule.is_match(&entry.key))
+    {
         let key = replace(&rule.regexes[0], &entry.key, to)?;
         match positions.get(&*key) {
             Some(&position) => {
                 let stored = &table.entries[position];
-                let tensor =
-                    derived::agreeing(&entry.tensor, &stored.tensor, format!("{key} is tied to {}", entry.key))?;
-                if changes.insert(position, vec![Entry { tensor, ..stored.clone() }]).is_some() {
-                    bail!(Usage, "several tensors would be tied to {key}; narrow the pattern");
+                let tensor = derived::agreeing(
+                    &entry.tensor,
+                    &stored.tensor,
+                    format!("{key} is tied to {}", entry.key),
+                )?;
+                if changes
+                    .insert(
+                        position,
+                        vec![Entry {
+                            tensor,
+                            ..stored.clone()
+                        }],
+                    )
+                    .is_some()
+                {
+                    bail!(
+                        Usage,
+                        "several tensors would be tied to {key}; narrow the pattern"
+                    );
                 }
             }
-            None => added.push(Entry { key, ..entry.clone() }),
+            None => added.push(Entry {
+                key,
+                ..entry.clone()
+            }),
         }
     }
     let count = changes.len() + added.len();

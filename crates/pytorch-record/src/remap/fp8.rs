@@ -13,8 +13,19 @@ use crate::text;
 /// The block size of every published block-scaled model.
 const USUAL_BLOCK: usize = 128;
 /// Scales of activations and caches, which say nothing about the weights.
-const UNRELATED: [&str; 11] =
-    ["input", "output", "act", "activation", "k", "v", "q", "kv", "prob", "kv_cache", "logit"];
+const UNRELATED: [&str; 11] = [
+    "input",
+    "output",
+    "act",
+    "activation",
+    "k",
+    "v",
+    "q",
+    "kv",
+    "prob",
+    "kv_cache",
+    "logit",
+];
 
 pub struct Fp8 {
     keeps_stored: bool,
@@ -34,30 +45,52 @@ struct Quantization {
 
 impl Fp8 {
     pub fn new(checkpoint: &Checkpoint, keeps_stored: bool) -> Self {
-        let is_needed = !keeps_stored && checkpoint.tensors.iter().any(|stored| stored.tensor.dtype.is_float8());
-        let config =
-            checkpoint.folder.as_ref().filter(|_| is_needed).and_then(|folder| folder.open("config.json", true).ok());
+        let is_needed = !keeps_stored
+            && checkpoint
+                .tensors
+                .iter()
+                .any(|stored| stored.tensor.dtype.is_float8());
+        let config = checkpoint
+            .folder
+            .as_ref()
+            .filter(|_| is_needed)
+            .and_then(|folder| folder.open("config.json", true).ok());
         let config = config.and_then(|blob| read_json::<Config>(&blob).ok());
-        Self { keeps_stored, block: config.map(|config| config.quantization_config.weight_block_size) }
+        Self {
+            keeps_stored,
+            block: config.map(|config| config.quantization_config.weight_block_size),
+        }
     }
 
     /// Multiplies each scaled weight by its scale, which leaves the table. An unclear pair makes the weight unreadable.
     pub fn apply(&self, table: &mut Table) {
-        let is_weight = |entry: &Entry| entry.tensor.dtype.is_float8() && !is_scale(text::split_leaf(&entry.key).1);
+        let is_weight = |entry: &Entry| {
+            entry.tensor.dtype.is_float8() && !is_scale(text::split_leaf(&entry.key).1)
+        };
         if !table.entries.iter().any(is_weight) {
             return;
         }
         let entries = table.entries.clone();
         let mut weights = HashMap::<&str, HashSet<&str>>::default();
-        for (module, leaf) in entries.iter().filter(|entry| is_weight(entry)).map(|entry| text::split_leaf(&entry.key))
+        for (module, leaf) in entries
+            .iter()
+            .filter(|entry| is_weight(entry))
+            .map(|entry| text::split_leaf(&entry.key))
         {
             weights.entry(module).or_default().insert(leaf);
         }
         // A scale whose name holds no weight's name could belong to any weight of its module.
         let mut owned = HashMap::<(&str, Option<&str>), Vec<&Entry>>::default();
-        for scale in entries.iter().filter(|entry| is_scale(text::split_leaf(&entry.key).1)) {
+        for scale in entries
+            .iter()
+            .filter(|entry| is_scale(text::split_leaf(&entry.key).1))
+        {
             let (module, leaf) = text::split_leaf(&scale.key);
-            let owner = owner(leaf).filter(|owner| weights.get(module).is_some_and(|names| names.contains(owner)));
+            let owner = owner(leaf).filter(|owner| {
+                weights
+                    .get(module)
+                    .is_some_and(|names| names.contains(owner))
+            });
             owned.entry((module, owner)).or_default().push(scale);
         }
         let mut consumed = HashSet::default();
@@ -65,7 +98,9 @@ impl Fp8 {
             let key = entry.key.clone();
             let (module, leaf) = text::split_leaf(&key);
             let stray = || owned.get(&(module, None)).filter(|_| leaf != "bias");
-            let Some(candidates) = owned.get(&(module, Some(leaf))).or_else(stray) else { continue };
+            let Some(candidates) = owned.get(&(module, Some(leaf))).or_else(stray) else {
+                continue;
+            };
             if self.keeps_stored {
                 entry.marks.lacks_scale = true;
                 continue;
@@ -77,24 +112,41 @@ impl Fp8 {
                     entry.took(Step::Scale);
                     consumed.insert(candidates[0].origins[0]);
                 }
-                Err(error) => entry.tensor = Tensor::unreadable(entry.tensor.dtype, entry.tensor.shape(), error),
+                Err(error) => {
+                    entry.tensor =
+                        Tensor::unreadable(entry.tensor.dtype, entry.tensor.shape(), error)
+                }
             }
         }
-        table.entries.retain(|entry| !consumed.contains(&entry.origins[0]));
+        table
+            .entries
+            .retain(|entry| !consumed.contains(&entry.origins[0]));
     }
 
     fn widen(&self, weight: &Tensor, leaf: &str, candidates: &[&Entry]) -> Result<Tensor> {
-        let known = [format!("{leaf}_scale"), format!("{leaf}_scale_inv"), format!("scale_{leaf}")];
+        let known = [
+            format!("{leaf}_scale"),
+            format!("{leaf}_scale_inv"),
+            format!("scale_{leaf}"),
+        ];
         let scale = match candidates {
             [scale]
-                if known.iter().any(|name| name == text::split_leaf(&scale.key).1) && scale.tensor.dtype.is_float() =>
+                if known
+                    .iter()
+                    .any(|name| name == text::split_leaf(&scale.key).1)
+                    && scale.tensor.dtype.is_float() =>
             {
                 scale
             }
             _ => bail!(
                 Cast,
                 "these FP8 values need a scale, and it is unclear how {} applies; dequantize the checkpoint in Python",
-                text::list(candidates.iter().take(20).map(|scale| format!("{} ({})", scale.key, scale.tensor.dtype)))
+                text::list(
+                    candidates
+                        .iter()
+                        .take(20)
+                        .map(|scale| format!("{} ({})", scale.key, scale.tensor.dtype))
+                )
             ),
         };
         let Some(block) = self.block_for(weight.shape(), scale.tensor.shape()) else {
@@ -112,7 +164,15 @@ impl Fp8 {
         } else {
             scale.tensor.clone()
         };
-        derived::scaled(weight, Scales { block, factors, zero_points: None, in_f32: false })
+        derived::scaled(
+            weight,
+            Scales {
+                block,
+                factors,
+                zero_points: None,
+                in_f32: false,
+            },
+        )
     }
 
     fn block_for(&self, weight: &[usize], scale: &[usize]) -> Option<Dims> {
@@ -128,10 +188,15 @@ impl Fp8 {
         let block = |dim: usize| {
             let (len, count) = (weight[dim], scale[dim]);
             let fits = |block: &usize| *block > 0 && len.div_ceil(*block) == count;
-            let stated = self.block.as_ref().and_then(|block| block.iter().rev().nth(weight.len() - 1 - dim).copied());
+            let stated = self
+                .block
+                .as_ref()
+                .and_then(|block| block.iter().rev().nth(weight.len() - 1 - dim).copied());
             let even = len.checked_div(count).filter(|block| block * count == len);
             match (stated.filter(fits), even, Some(USUAL_BLOCK).filter(fits)) {
-                (Some(block), ..) | (None, Some(block), None) | (None, None, Some(block)) => Some(block),
+                (Some(block), ..) | (None, Some(block), None) | (None, None, Some(block)) => {
+                    Some(block)
+                }
                 (None, Some(even), Some(usual)) => (even == usual || count == 1).then_some(even),
                 (None, None, None) => None,
             }
@@ -148,6 +213,9 @@ fn is_scale(leaf: &str) -> bool {
 
 /// The weight that a scale's name points to.
 fn owner(leaf: &str) -> Option<&str> {
-    leaf.strip_prefix("scale_")
-        .or_else(|| ["_global_scale", "_scale", "_zero_point"].iter().find_map(|mark| Some(leaf.split_once(mark)?.0)))
+    leaf.strip_prefix("scale_").or_else(|| {
+        ["_global_scale", "_scale", "_zero_point"]
+            .iter()
+            .find_map(|mark| Some(leaf.split_once(mark)?.0))
+    })
 }

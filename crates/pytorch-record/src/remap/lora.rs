@@ -74,9 +74,15 @@ struct Factors {
 
 impl Adapter {
     pub fn new(checkpoint: &Checkpoint, first: usize) -> Result<Self> {
-        let folder = checkpoint.folder.as_ref().ok_or_else(|| error!(Usage, "an adapter needs its {CONFIG}"))?;
+        let folder = checkpoint
+            .folder
+            .as_ref()
+            .ok_or_else(|| error!(Usage, "an adapter needs its {CONFIG}"))?;
         let read = |blob| Self::from_config(&read_json(&blob)?, read_json(&blob)?, first);
-        folder.open(CONFIG, true).and_then(read).map_err(|error| error.within(CONFIG))
+        folder
+            .open(CONFIG, true)
+            .and_then(read)
+            .map_err(|error| error.within(CONFIG))
     }
 
     fn from_config(config: &Map<String, Value>, patterns: Patterns, first: usize) -> Result<Self> {
@@ -90,9 +96,9 @@ impl Adapter {
         let is_variant = |(name, value): &(&String, &Value)| match name.as_str() {
             "peft_type" => *value != "LORA",
             // The other initialisations change the base weights too.
-            "init_lora_weights" => {
-                value.as_str().is_some_and(|method| !["gaussian", "eva", "orthogonal"].contains(&method))
-            }
+            "init_lora_weights" => value
+                .as_str()
+                .is_some_and(|method| !["gaussian", "eva", "orthogonal"].contains(&method)),
             name => !UNDERSTOOD.contains(&name) && is_on(value),
         };
         if let Some((name, value)) = config.iter().find(is_variant) {
@@ -101,10 +107,21 @@ impl Adapter {
                 "{name} = {value} is a variant that is not implemented; merge it with PEFT's merge_and_unload()"
             );
         }
-        let number = |name: &str| get(name).as_f64().ok_or_else(|| error!(Damaged, "`{name}` must be a number"));
+        let number = |name: &str| {
+            get(name)
+                .as_f64()
+                .ok_or_else(|| error!(Damaged, "`{name}` must be a number"))
+        };
         let compile = |entries: Option<Entries<f64>>| {
-            let entry = |(pattern, value)| Ok((compile_regex(&format!(r"^(?:.*\.)?(?:{pattern})$"))?, value));
-            entries.unwrap_or_default().0.into_iter().map(entry).collect::<Result<_>>()
+            let entry = |(pattern, value)| {
+                Ok((compile_regex(&format!(r"^(?:.*\.)?(?:{pattern})$"))?, value))
+            };
+            entries
+                .unwrap_or_default()
+                .0
+                .into_iter()
+                .map(entry)
+                .collect::<Result<_>>()
         };
         Ok(Self {
             first,
@@ -131,10 +148,14 @@ impl Adapter {
             match part {
                 "A.weight" | "embedding_A" => factors.a = Some(origin),
                 "B.weight" | "embedding_B" => factors.b = Some(origin),
-                _ => bail!(Unsupported, "the adapter's {key} belongs to a variant of LoRA that is not implemented"),
+                _ => bail!(
+                    Unsupported,
+                    "the adapter's {key} belongs to a variant of LoRA that is not implemented"
+                ),
             }
         }
-        let mut positions: HashMap<String, usize> = table.keys().map(String::from).zip(0..).collect();
+        let mut positions: HashMap<String, usize> =
+            table.keys().map(String::from).zip(0..).collect();
         let prefix = surplus_prefix(modules.keys().copied(), &positions)?;
         // Modules that were trained in full, and biases, replace the base's.
         for (key, origin) in whole {
@@ -142,9 +163,10 @@ impl Adapter {
             let mut entry = Entry::new(key.into(), stored[origin].tensor.clone(), origin);
             entry.took(Step::Lora);
             match positions.get(key) {
-                Some(&position) => {
-                    table.removed.push((std::mem::replace(&mut table.entries[position], entry), Step::Lora))
-                }
+                Some(&position) => table.removed.push((
+                    std::mem::replace(&mut table.entries[position], entry),
+                    Step::Lora,
+                )),
                 None => {
                     positions.insert(key.into(), table.entries.len());
                     table.entries.push(entry);
@@ -159,11 +181,20 @@ impl Adapter {
                 layouts.of(&module[prefix.len()..], self.is_fan_in_fan_out)
             };
             let (Some(a), Some(b)) = (factors.a, factors.b) else {
-                bail!(Damaged, "the adapter has only one of the two factors of {module}")
+                bail!(
+                    Damaged,
+                    "the adapter has only one of the two factors of {module}"
+                )
             };
-            let entry = &mut table.entries[positions[&format!("{}.weight", &module[prefix.len()..])]];
+            let entry =
+                &mut table.entries[positions[&format!("{}.weight", &module[prefix.len()..])]];
             let merged = entry.check_cast(DType::F32).and_then(|()| {
-                self.merged(module, &entry.tensor, [&stored[a].tensor, &stored[b].tensor], square_layout)
+                self.merged(
+                    module,
+                    &entry.tensor,
+                    [&stored[a].tensor, &stored[b].tensor],
+                    square_layout,
+                )
             });
             entry.tensor = merged.map_err(|error| error.within(&entry.key))?;
             entry.origins.extend([a, b]);
@@ -173,11 +204,23 @@ impl Adapter {
     }
 
     /// `square_layout` says whether a square weight is `[in, out]`, if that is known.
-    fn merged(&self, module: &str, base: &Tensor, [a, b]: [&Tensor; 2], square_layout: Option<bool>) -> Result<Tensor> {
+    fn merged(
+        &self,
+        module: &str,
+        base: &Tensor,
+        [a, b]: [&Tensor; 2],
+        square_layout: Option<bool>,
+    ) -> Result<Tensor> {
         let setting = |patterns: &[(Regex, f64)], default| {
-            patterns.iter().find(|(regex, _)| regex.is_match(module)).map_or(default, |found| found.1)
+            patterns
+                .iter()
+                .find(|(regex, _)| regex.is_match(module))
+                .map_or(default, |found| found.1)
         };
-        let (stated_rank, alpha) = (setting(&self.ranks, self.rank), setting(&self.alphas, self.alpha));
+        let (stated_rank, alpha) = (
+            setting(&self.ranks, self.rank),
+            setting(&self.alphas, self.alpha),
+        );
         let misfit = || {
             error!(
                 Misfit,
@@ -187,9 +230,14 @@ impl Adapter {
                 base.shape()
             )
         };
-        let (&[rank @ (1..), ..], &[outputs, ..]) = (a.shape(), b.shape()) else { return Err(misfit()) };
+        let (&[rank @ (1..), ..], &[outputs, ..]) = (a.shape(), b.shape()) else {
+            return Err(misfit());
+        };
         if rank as f64 != stated_rank {
-            bail!(Misfit, "the adapter's factors have rank {rank}, but its {CONFIG} says {stated_rank}");
+            bail!(
+                Misfit,
+                "the adapter's factors have rank {rank}, but its {CONFIG} says {stated_rank}"
+            );
         }
         if !base.dtype.is_float() {
             bail!(
@@ -212,9 +260,13 @@ impl Adapter {
                 "the base has both Linear and Conv1D layers, and this square weight could be either; merge the adapter in Python"
             )
         };
-        let is_transposed =
-            base.shape() == [inputs, outputs] && (inputs != outputs || square_layout.ok_or_else(unclear)?);
-        let (left, right) = if is_transposed { (a.transpose(), b.transpose()) } else { (b, a) };
+        let is_transposed = base.shape() == [inputs, outputs]
+            && (inputs != outputs || square_layout.ok_or_else(unclear)?);
+        let (left, right) = if is_transposed {
+            (a.transpose(), b.transpose())
+        } else {
+            (b, a)
+        };
         if base.shape().first() != left.shape().first() {
             return Err(misfit());
         }
@@ -222,7 +274,12 @@ impl Adapter {
             base,
             &left,
             &right,
-            alpha / if self.is_rank_stabilized { stated_rank.sqrt() } else { stated_rank },
+            alpha
+                / if self.is_rank_stabilized {
+                    stated_rank.sqrt()
+                } else {
+                    stated_rank
+                },
         ))
     }
 }
@@ -239,18 +296,28 @@ impl Layouts {
         table: &Table,
         positions: &HashMap<String, usize>,
     ) -> Self {
-        let shape = |key: String| positions.get(&key).map(|&position| table.entries[position].tensor.shape());
-        let biased = table.keys().filter_map(|key| Some((key.strip_suffix(".bias")?, *shape(key.into())?.first()?)));
+        let shape = |key: String| {
+            positions
+                .get(&key)
+                .map(|&position| table.entries[position].tensor.shape())
+        };
+        let biased = table
+            .keys()
+            .filter_map(|key| Some((key.strip_suffix(".bias")?, *shape(key.into())?.first()?)));
         let linear = modules.iter().filter(|(_, factors)| !factors.is_embedding);
         let adapted = linear.filter_map(|(module, factors)| {
-            Some((&module[prefix.len()..], *stored[factors.b?].tensor.shape().first()?))
+            Some((
+                &module[prefix.len()..],
+                *stored[factors.b?].tensor.shape().first()?,
+            ))
         });
         let mut seen = HashMap::<String, [bool; 2]>::default();
         for (module, outputs) in biased.chain(adapted) {
             if let Some(&[rows, columns]) = shape(format!("{module}.weight"))
                 && rows != columns
             {
-                seen.entry(text::split_leaf(module).0.into()).or_default()[usize::from(columns == outputs)] = true;
+                seen.entry(text::split_leaf(module).0.into()).or_default()
+                    [usize::from(columns == outputs)] = true;
             }
         }
         Self(seen)
@@ -259,7 +326,9 @@ impl Layouts {
     /// Whether a square weight is `[in, out]`: as its siblings are, or else as `stated` in a base of one kind.
     fn of(&self, module: &str, stated: bool) -> Option<bool> {
         match self.0.get(text::split_leaf(module).0) {
-            Some(&[plain, transposed]) if plain != transposed && (transposed || !stated) => Some(transposed),
+            Some(&[plain, transposed]) if plain != transposed && (transposed || !stated) => {
+                Some(transposed)
+            }
             // With no other sign of a Conv1D, the setting is all that there is to go by.
             _ => self.0.values().all(|seen| !seen[1]).then_some(stated),
         }
@@ -272,10 +341,15 @@ fn surplus_prefix<'a>(
     modules: impl Iterator<Item = &'a str> + Clone,
     base: &HashMap<String, usize>,
 ) -> Result<&'a str> {
-    let first = modules.clone().next().ok_or_else(|| error!(Unsupported, "the adapter holds no LoRA factors"))?;
+    let first = modules
+        .clone()
+        .next()
+        .ok_or_else(|| error!(Unsupported, "the adapter holds no LoRA factors"))?;
     let missing = |prefix: &str| {
         modules.clone().find(|module| {
-            !module.strip_prefix(prefix).is_some_and(|name| base.contains_key(&format!("{name}.weight")))
+            !module
+                .strip_prefix(prefix)
+                .is_some_and(|name| base.contains_key(&format!("{name}.weight")))
         })
     };
     let head = first.split_inclusive('.').next().unwrap_or_default();

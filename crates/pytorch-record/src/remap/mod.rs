@@ -78,7 +78,10 @@ pub struct Marks {
 impl Remapper {
     /// The tensors of the source itself, without the adapter's.
     pub fn own(&self) -> &[Stored] {
-        &self.stored[..self.adapter.as_ref().map_or(self.stored.len(), |adapter| adapter.first)]
+        &self.stored[..self
+            .adapter
+            .as_ref()
+            .map_or(self.stored.len(), |adapter| adapter.first)]
     }
 
     /// The tensors whose keys start with `prefix`, in no particular order.
@@ -96,18 +99,34 @@ impl Remapper {
     /// Runs every step on the tensors under `branch`, less the first `strip` bytes of their keys. After an error, the
     /// table shows how far that got.
     pub fn run(&self, branch: &str, strip: usize) -> (Table, Result<()>) {
-        let mut origins: Vec<_> =
-            if branch.is_empty() { (0..self.own().len()).collect() } else { self.under(branch).into() };
+        let mut origins: Vec<_> = if branch.is_empty() {
+            (0..self.own().len()).collect()
+        } else {
+            self.under(branch).into()
+        };
         origins.sort_unstable();
         let entry = |origin: usize| {
             let Stored { key, tensor, .. } = &self.stored[origin];
-            Entry::new(if strip == 0 { key.clone() } else { key[strip..].into() }, tensor.clone(), origin)
+            Entry::new(
+                if strip == 0 {
+                    key.clone()
+                } else {
+                    key[strip..].into()
+                },
+                tensor.clone(),
+                origin,
+            )
         };
-        let mut table = Table { entries: with_room(origins.len()), ..Table::default() };
+        let mut table = Table {
+            entries: with_room(origins.len()),
+            ..Table::default()
+        };
         table.entries.extend(origins.into_iter().map(entry));
         let mut steps = || {
             self.fp8.apply(&mut table);
-            self.adapter.iter().try_for_each(|adapter| adapter.merge(&self.stored, &mut table))?;
+            self.adapter
+                .iter()
+                .try_for_each(|adapter| adapter.merge(&self.stored, &mut table))?;
             table.apply(&self.rules, &self.stored)
         };
         let outcome = steps();
@@ -118,24 +137,42 @@ impl Remapper {
     pub fn absent_branch(&self) -> Error {
         let wanted = self.prefix.trim_end_matches('.');
         if self.own().iter().any(|stored| &*stored.key == wanted) {
-            return error!(Usage, "the top-level key `{wanted}` is a tensor, not a branch that holds tensors");
+            return error!(
+                Usage,
+                "the top-level key `{wanted}` is a tensor, not a branch that holds tensors"
+            );
         }
         let parents = wanted.rmatch_indices('.').map(|(dot, _)| &wanted[..=dot]);
-        let parent = parents.chain([""]).find(|parent| !self.under(parent).is_empty()).unwrap_or_default();
-        let children = self
-            .own()
-            .iter()
-            .filter_map(|stored| Some(&stored.key[..parent.len() + stored.key.strip_prefix(parent)?.find('.')?]));
+        let parent = parents
+            .chain([""])
+            .find(|parent| !self.under(parent).is_empty())
+            .unwrap_or_default();
+        let children = self.own().iter().filter_map(|stored| {
+            Some(&stored.key[..parent.len() + stored.key.strip_prefix(parent)?.find('.')?])
+        });
         let groups = text::group_by(children, |child| *child);
-        let branches =
-            text::list(groups.iter().map(|group| format!("{} ({})", group[0], text::count(group.len(), "tensor"))));
+        let branches = text::list(
+            groups
+                .iter()
+                .map(|group| format!("{} ({})", group[0], text::count(group.len(), "tensor"))),
+        );
         match (&*branches, parent) {
             ("", "") => {
-                error!(Usage, "there is no top-level key `{wanted}`; the tensors are not nested, so leave it out")
+                error!(
+                    Usage,
+                    "there is no top-level key `{wanted}`; the tensors are not nested, so leave it out"
+                )
             }
-            ("", _) => error!(Usage, "there is no top-level key `{wanted}`; use `{}`", parent.trim_end_matches('.')),
+            ("", _) => error!(
+                Usage,
+                "there is no top-level key `{wanted}`; use `{}`",
+                parent.trim_end_matches('.')
+            ),
             _ => {
-                error!(Usage, "there is no top-level key `{wanted}` that holds tensors; these branches do: {branches}")
+                error!(
+                    Usage,
+                    "there is no top-level key `{wanted}` that holds tensors; these branches do: {branches}"
+                )
             }
         }
     }
@@ -159,7 +196,8 @@ impl Table {
         for rule in rules {
             let number = self.counts.len();
             let counts = apply::apply(rule, Step::Rule(number as u32), self);
-            self.counts.push(counts.map_err(|error| error.within(rule.name(number)))?);
+            self.counts
+                .push(counts.map_err(|error| error.within(rule.name(number)))?);
         }
         self.index = HashMap::with_capacity_and_hasher(self.entries.len(), Default::default());
         let mut clashes = Vec::new();
@@ -170,25 +208,47 @@ impl Table {
             }
         }
         let describe = |[first, second]: &[&Entry; 2]| {
-            let origin = |entry: &Entry| format!("{} {:?}", stored[entry.origins[0]].key, entry.tensor.shape());
-            format!("  {} and {} both become `{}`", origin(first), origin(second), first.key)
+            let origin = |entry: &Entry| {
+                format!(
+                    "{} {:?}",
+                    stored[entry.origins[0]].key,
+                    entry.tensor.shape()
+                )
+            };
+            format!(
+                "  {} and {} both become `{}`",
+                origin(first),
+                origin(second),
+                first.key
+            )
         };
         let fix = match clashes.first() {
             None => return Ok(()),
-            Some([first, second]) if stored[first.origins[0]].key != stored[second.origins[0]].key => {
+            Some([first, second])
+                if stored[first.origins[0]].key != stored[second.origins[0]].key =>
+            {
                 "narrow the rule, or drop one first"
             }
             Some(_) => "drop the key, or rename one of them in the source",
         };
-        let error =
-            error!(Usage, "different tensors would have one key ({}); {fix}:", text::count(clashes.len(), "collision"));
+        let error = error!(
+            Usage,
+            "different tensors would have one key ({}); {fix}:",
+            text::count(clashes.len(), "collision")
+        );
         Err(error.with_lines(clashes.iter().take(20).map(describe)))
     }
 }
 
 impl Entry {
     fn new(key: Arc<str>, tensor: Tensor, origin: usize) -> Self {
-        Self { key, tensor, origins: smallvec::smallvec![origin], steps: SmallVec::new(), marks: Marks::default() }
+        Self {
+            key,
+            tensor,
+            origins: smallvec::smallvec![origin],
+            steps: SmallVec::new(),
+            marks: Marks::default(),
+        }
     }
 
     fn took(&mut self, step: Step) {
@@ -210,6 +270,8 @@ impl Entry {
 
     /// The dtype it takes in a load whose floats become `float`.
     pub fn dtype_with_floats_as(&self, float: Option<DType>) -> DType {
-        float.filter(|_| self.tensor.dtype.is_float() && !self.marks.has_fixed_dtype).unwrap_or(self.tensor.dtype)
+        float
+            .filter(|_| self.tensor.dtype.is_float() && !self.marks.has_fixed_dtype)
+            .unwrap_or(self.tensor.dtype)
     }
 }

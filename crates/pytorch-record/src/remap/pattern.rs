@@ -20,15 +20,26 @@ pub struct Compiled {
 impl Compiled {
     pub fn all(rules: impl IntoIterator<Item = Rule>) -> Result<Vec<Self>> {
         let compile = |(number, rule): (usize, Rule)| {
-            let mut compiled = Self { rule, regexes: Vec::new(), index_group: 0 };
-            compiled.compile().map_err(|error| error.within(compiled.name(number)))?;
+            let mut compiled = Self {
+                rule,
+                regexes: Vec::new(),
+                index_group: 0,
+            };
+            compiled
+                .compile()
+                .map_err(|error| error.within(compiled.name(number)))?;
             Ok(compiled)
         };
         rules.into_iter().enumerate().map(compile).collect()
     }
 
     pub fn name(&self, number: usize) -> String {
-        let place = self.rule.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
+        let place = self
+            .rule
+            .place
+            .as_ref()
+            .map(|place| format!("{place}: "))
+            .unwrap_or_default();
         format!("{place}rule {} ({})", number + 1, self.rule)
     }
 
@@ -55,7 +66,9 @@ impl Compiled {
         }
         match &self.rule.action {
             Action::Stack { .. } => {
-                match (1..self.regexes[0].captures_len()).filter(|group| !used.contains(group)).collect::<Vec<_>>()[..]
+                match (1..self.regexes[0].captures_len())
+                    .filter(|group| !used.contains(group))
+                    .collect::<Vec<_>>()[..]
                 {
                     [group] => self.index_group = group,
                     _ => bail!(
@@ -65,21 +78,38 @@ impl Compiled {
                 }
             }
             Action::Split { into, sizes, .. }
-                if into.is_empty() || sizes.as_ref().is_some_and(|sizes| sizes.len() != into.len()) =>
+                if into.is_empty()
+                    || sizes
+                        .as_ref()
+                        .is_some_and(|sizes| sizes.len() != into.len()) =>
             {
-                bail!(Usage, "a split needs a new key for each part, and as many sizes if it has any")
+                bail!(
+                    Usage,
+                    "a split needs a new key for each part, and as many sizes if it has any"
+                )
             }
             Action::Concat { others, .. } if others.is_empty() => {
-                bail!(Usage, "a concatenation needs a pattern for each of two or more parts")
+                bail!(
+                    Usage,
+                    "a concatenation needs a pattern for each of two or more parts"
+                )
             }
-            Action::Shard { rank, world_size, .. } if rank >= world_size => {
+            Action::Shard {
+                rank, world_size, ..
+            } if rank >= world_size => {
                 bail!(Usage, "the rank must be below the world size")
             }
-            &Action::Rotary { head_dim, rotary_dim, .. }
-                if rotary_dim.unwrap_or(head_dim) % 2 == 1
-                    || !(2..=head_dim).contains(&rotary_dim.unwrap_or(head_dim)) =>
+            &Action::Rotary {
+                head_dim,
+                rotary_dim,
+                ..
+            } if rotary_dim.unwrap_or(head_dim) % 2 == 1
+                || !(2..=head_dim).contains(&rotary_dim.unwrap_or(head_dim)) =>
             {
-                bail!(Usage, "the number of rotated features must be even, and between 2 and the size of a head")
+                bail!(
+                    Usage,
+                    "the number of rotated features must be even, and between 2 and the size of a head"
+                )
             }
             _ => {}
         }
@@ -96,8 +126,14 @@ pub fn compile_regex(pattern: &str) -> Result<Regex> {
     }
     Regex::new(pattern).map_err(|error| {
         let message = error.to_string();
-        let cause = message.rsplit_once("error: ").map_or(&*message, |(_, cause)| cause);
-        let hint = if pattern.starts_with('*') { "; for any text, write .* rather than *" } else { "" };
+        let cause = message
+            .rsplit_once("error: ")
+            .map_or(&*message, |(_, cause)| cause);
+        let hint = if pattern.starts_with('*') {
+            "; for any text, write .* rather than *"
+        } else {
+            ""
+        };
         error!(Usage, "`{pattern}` is not a valid regex: {cause}{hint}")
     })
 }
@@ -105,14 +141,24 @@ pub fn compile_regex(pattern: &str) -> Result<Regex> {
 pub fn replace(regex: &Regex, key: &str, replacement: &str) -> Result<Arc<str>> {
     let replaced = regex.replace_all(key, replacement);
     if replaced.len() > limits::RENAMED_KEY_BYTES.max(key.len()) {
-        bail!(Limit, "it never settles, or makes a key of over {} bytes", limits::RENAMED_KEY_BYTES);
+        bail!(
+            Limit,
+            "it never settles, or makes a key of over {} bytes",
+            limits::RENAMED_KEY_BYTES
+        );
     }
     Ok(replaced.into())
 }
 
 /// A pattern that matches `text` and prints safely.
 pub fn escape_pattern(text: &str) -> String {
-    let spell = |c: char| if text::is_unprintable(c) { format!("\\x{{{:x}}}", u32::from(c)) } else { c.into() };
+    let spell = |c: char| {
+        if text::is_unprintable(c) {
+            format!("\\x{{{:x}}}", u32::from(c))
+        } else {
+            c.into()
+        }
+    };
     regex::escape(text).chars().map(spell).collect()
 }
 
@@ -122,19 +168,33 @@ pub fn escape_replacement(text: &str) -> String {
 }
 
 fn groups_used(regex: &Regex, replacement: &str) -> Result<Vec<usize>> {
-    let python_group =
-        replacement.split('\\').skip(1).find_map(|rest| rest.trim_start_matches("g<").chars().next()?.to_digit(10));
+    let python_group = replacement
+        .split('\\')
+        .skip(1)
+        .find_map(|rest| rest.trim_start_matches("g<").chars().next()?.to_digit(10));
     if let Some(group) = python_group.filter(|&group| (group as usize) < regex.captures_len()) {
-        bail!(Usage, "`{replacement}` names a group as Python does; write ${{{group}}}");
+        bail!(
+            Usage,
+            "`{replacement}` names a group as Python does; write ${{{group}}}"
+        );
     }
     if replacement.contains("\\.") {
-        bail!(Usage, "`{replacement}` is a replacement, not a regex; write its dots without a backslash");
+        bail!(
+            Usage,
+            "`{replacement}` is a replacement, not a regex; write its dots without a backslash"
+        );
     }
     let (mut used, mut rest) = (Vec::new(), replacement);
     while let Some((_, after)) = rest.split_once('$') {
-        let word_len = after.bytes().take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'_').count();
+        let word_len = after
+            .bytes()
+            .take_while(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
+            .count();
         let name;
-        (name, rest) = match after.strip_prefix('{').and_then(|inner| inner.split_once('}')) {
+        (name, rest) = match after
+            .strip_prefix('{')
+            .and_then(|inner| inner.split_once('}'))
+        {
             Some(braced) => braced,
             None if word_len == 0 => ("", after.strip_prefix('$').unwrap_or(after)),
             None => after.split_at(word_len),
@@ -143,13 +203,20 @@ fn groups_used(regex: &Regex, replacement: &str) -> Result<Vec<usize>> {
             Ok(number) => (number < regex.captures_len()).then_some(number),
             Err(_) => regex.capture_names().position(|known| known == Some(name)),
         };
-        let meant =
-            || name.char_indices().rev().map(|(at, _)| name.split_at(at)).find(|(head, _)| find(head).is_some());
+        let meant = || {
+            name.char_indices()
+                .rev()
+                .map(|(at, _)| name.split_at(at))
+                .find(|(head, _)| find(head).is_some())
+        };
         match find(name) {
             Some(group) => used.push(group),
             None if name.is_empty() => {}
             None if let Some((head, tail)) = meant() => {
-                bail!(Usage, "`${name}` names the group `{name}`, which does not exist; write ${{{head}}}{tail}")
+                bail!(
+                    Usage,
+                    "`${name}` names the group `{name}`, which does not exist; write ${{{head}}}{tail}"
+                )
             }
             None => bail!(
                 Usage,

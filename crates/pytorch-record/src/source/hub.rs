@@ -32,15 +32,25 @@ struct Bar {
 /// The folder that an address names or lies in, and its file if it names one.
 pub fn connect(address: &str) -> Result<(Arc<dyn Folder>, Option<&str>)> {
     let mut parts = address.trim_end_matches('/').splitn(3, '/');
-    let (owner, name, path) =
-        (parts.next().unwrap_or_default(), parts.next().unwrap_or_default(), parts.next().unwrap_or_default());
+    let (owner, name, path) = (
+        parts.next().unwrap_or_default(),
+        parts.next().unwrap_or_default(),
+        parts.next().unwrap_or_default(),
+    );
     let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
     let revision = revision.replace("%2F", "/").replace("%2f", "/");
     let is_plain = |part: &str| {
-        !part.is_empty() && !part.contains("..") && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        !part.is_empty()
+            && !part.contains("..")
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     if !(is_plain(owner) && is_plain(name) && revision.split('/').all(is_plain)) {
-        bail!(Usage, "write a Hub source as hf://org/name, hf://org/name@revision or hf://org/name@revision/file");
+        bail!(
+            Usage,
+            "write a Hub source as hf://org/name, hf://org/name@revision or hf://org/name@revision/file"
+        );
     }
     let repo = Arc::new(Repo::connect(owner, name, revision)?);
     let subfolder = format!("{path}/");
@@ -48,7 +58,8 @@ pub fn connect(address: &str) -> Result<(Arc<dyn Folder>, Option<&str>)> {
     let (folder, file) = if is_folder {
         (path, None)
     } else {
-        path.rsplit_once('/').map_or(("", Some(path)), |(folder, file)| (folder, Some(file)))
+        path.rsplit_once('/')
+            .map_or(("", Some(path)), |(folder, file)| (folder, Some(file)))
     };
     Ok((Arc::new(Subfolder::new(repo, folder)), file))
 }
@@ -56,9 +67,14 @@ pub fn connect(address: &str) -> Result<(Arc<dyn Folder>, Option<&str>)> {
 impl Repo {
     fn connect(owner: &str, name: &str, revision: String) -> Result<Self> {
         let unusable = |_| error!(Hub, "cannot set up the Hub client; check HF_ENDPOINT");
-        let client = HFClient::builder().retry_max_attempts(2).build().map_err(unusable)?;
+        let client = HFClient::builder()
+            .retry_max_attempts(2)
+            .build()
+            .map_err(unusable)?;
         let cache = client.cache_dir().join(format!("models--{owner}--{name}"));
-        let client = hf_hub::HFClientSync::from_inner(client).map_err(unusable)?.model(owner, name);
+        let client = hf_hub::HFClientSync::from_inner(client)
+            .map_err(unusable)?
+            .model(owner, name);
         let mut repo = Self {
             id: format!("{owner}/{name}"),
             revision,
@@ -67,14 +83,22 @@ impl Repo {
             names: Vec::new(),
             offline: None,
         };
-        let is_offline =
-            env::var("HF_HUB_OFFLINE").is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+        let is_offline = env::var("HF_HUB_OFFLINE")
+            .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
         let offline = if is_offline {
-            error!(Hub, "not in the cache, and HF_HUB_OFFLINE forbids downloads; unset it once")
+            error!(
+                Hub,
+                "not in the cache, and HF_HUB_OFFLINE forbids downloads; unset it once"
+            )
         } else {
             match repo.client.info().revision(&repo.revision).send() {
                 Ok(info) => {
-                    repo.names = info.siblings.into_iter().flatten().map(|file| file.rfilename).collect();
+                    repo.names = info
+                        .siblings
+                        .into_iter()
+                        .flatten()
+                        .map(|file| file.rfilename)
+                        .collect();
                     repo.names.retain(|name| folder::check_name(name).is_ok());
                     return Ok(repo);
                 }
@@ -82,22 +106,32 @@ impl Repo {
                 Err(error) => return Err(repo.explain(&error)),
             }
         };
-        let commit = std::fs::read_to_string(cache.join("refs").join(&repo.revision)).unwrap_or(repo.revision.clone());
-        repo.names = LocalFolder(cache.join("snapshots").join(commit.trim())).names().map_err(|_| offline.clone())?;
-        Ok(Self { offline: Some(offline), ..repo })
+        let commit = std::fs::read_to_string(cache.join("refs").join(&repo.revision))
+            .unwrap_or(repo.revision.clone());
+        repo.names = LocalFolder(cache.join("snapshots").join(commit.trim()))
+            .names()
+            .map_err(|_| offline.clone())?;
+        Ok(Self {
+            offline: Some(offline),
+            ..repo
+        })
     }
 
     /// The server's own words are left out: they, and addresses, can carry a token.
     fn explain(&self, error: &HFError) -> Error {
         let Self { id, revision, .. } = self;
         let context = match error {
-            HFError::AuthRequired { context } | HFError::Forbidden { context } | HFError::Http { context } => {
-                Some(context)
+            HFError::AuthRequired { context }
+            | HFError::Forbidden { context }
+            | HFError::Http { context } => Some(context),
+            HFError::RepoNotFound { context, .. } | HFError::EntryNotFound { context, .. } => {
+                context.as_ref()
             }
-            HFError::RepoNotFound { context, .. } | HFError::EntryNotFound { context, .. } => context.as_ref(),
             _ => None,
         };
-        let code = context.and_then(|context| context.error_code.as_deref()).unwrap_or_default();
+        let code = context
+            .and_then(|context| context.error_code.as_deref())
+            .unwrap_or_default();
         match (error, code) {
             (_, "GatedRepo") => {
                 error!(
@@ -106,7 +140,10 @@ impl Repo {
                 )
             }
             (HFError::RevisionNotFound { .. }, _) | (_, "RevisionNotFound") => {
-                error!(Hub, "{id} has no revision `{revision}`; name a branch, tag or commit that exists")
+                error!(
+                    Hub,
+                    "{id} has no revision `{revision}`; name a branch, tag or commit that exists"
+                )
             }
             (HFError::RepoNotFound { .. }, _) | (_, "RepoNotFound") => {
                 error!(
@@ -120,25 +157,45 @@ impl Repo {
                     "access to {id} is denied: it is private, gated or does not exist; check its spelling and HF_TOKEN"
                 )
             }
-            (HFError::EntryNotFound { .. }, _) => error!(Hub, "{id} has no such file at `{revision}`"),
+            (HFError::EntryNotFound { .. }, _) => {
+                error!(Hub, "{id} has no such file at `{revision}`")
+            }
             (HFError::RateLimited { .. }, _) => {
-                error!(Hub, "the Hub limits the rate of requests; wait, or set HF_TOKEN")
+                error!(
+                    Hub,
+                    "the Hub limits the rate of requests; wait, or set HF_TOKEN"
+                )
             }
             (HFError::Io(error), _) => {
-                error!(Io, "cannot write to the Hub's cache: {error}; free some space, or set HF_HOME")
+                error!(
+                    Io,
+                    "cannot write to the Hub's cache: {error}; free some space, or set HF_HOME"
+                )
             }
             (HFError::CacheLockTimeout { .. }, _) => {
-                error!(Hub, "another process is downloading this file; run again when it is done")
+                error!(
+                    Hub,
+                    "another process is downloading this file; run again when it is done"
+                )
             }
             (HFError::Http { context }, _) => {
-                error!(Hub, "the Hub is unreachable (HTTP {}); try again later", context.status)
+                error!(
+                    Hub,
+                    "the Hub is unreachable (HTTP {}); try again later", context.status
+                )
             }
             (HFError::Request { source, .. }, _) if !source.is_connect() => interrupted(),
             (HFError::Xet { .. }, _) => interrupted(),
             (HFError::Request { .. }, _) => {
-                error!(Hub, "the Hub is unreachable; check the network, the proxy, certificates and HF_ENDPOINT")
+                error!(
+                    Hub,
+                    "the Hub is unreachable; check the network, the proxy, certificates and HF_ENDPOINT"
+                )
             }
-            _ => error!(Hub, "the server's answer is not the Hub's; check HF_ENDPOINT"),
+            _ => error!(
+                Hub,
+                "the server's answer is not the Hub's; check HF_ENDPOINT"
+            ),
         }
     }
 }
@@ -162,18 +219,25 @@ impl Folder for Repo {
     fn path(&self, name: &str) -> Result<PathBuf> {
         if !self.names.iter().any(|known| known == name) {
             let near = text::did_you_mean(name, self.names.iter().map(String::as_str));
-            return Err(self
-                .offline
-                .clone()
-                .unwrap_or_else(|| error!(Hub, "{} has no such file at `{}`{near}", self.id, self.revision)));
+            return Err(self.offline.clone().unwrap_or_else(|| {
+                error!(
+                    Hub,
+                    "{} has no such file at `{}`{near}", self.id, self.revision
+                )
+            }));
         }
         let bar = Arc::new(Bar::new(name));
         let revision = self.commit.get().unwrap_or(&self.revision);
-        let request =
-            self.client.download_file().filename(name).revision(revision).local_files_only(self.offline.is_some());
+        let request = self
+            .client
+            .download_file()
+            .filename(name)
+            .revision(revision)
+            .local_files_only(self.offline.is_some());
         let outcome = request.progress(Progress::from(bar.clone())).send();
         bar.bar.finish_and_clear();
-        let path = outcome.map_err(|error| self.offline.clone().unwrap_or_else(|| self.explain(&error)))?;
+        let path = outcome
+            .map_err(|error| self.offline.clone().unwrap_or_else(|| self.explain(&error)))?;
         // A body that ends when the connection closes looks whole to the client.
         if path.metadata().map_err(io_error)?.len() < bar.announced_len.load(Relaxed) {
             for file in [path.canonicalize().map_err(io_error)?, path] {
@@ -181,7 +245,11 @@ impl Folder for Repo {
             }
             return Err(interrupted());
         }
-        if let Some(commit) = path.ancestors().nth(Path::new(name).components().count()).and_then(Path::file_name) {
+        if let Some(commit) = path
+            .ancestors()
+            .nth(Path::new(name).components().count())
+            .and_then(Path::file_name)
+        {
             self.commit.get_or_init(|| commit.to_string_lossy().into());
         }
         Ok(path)
@@ -191,10 +259,15 @@ impl Folder for Repo {
 impl Bar {
     /// It draws only on a terminal, and only once bytes arrive.
     fn new(name: &str) -> Self {
-        let style =
-            ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}").expect("a valid template");
-        let bar = ProgressBar::no_length().with_style(style).with_message(text::escape(name).into_owned());
-        Self { bar, announced_len: 0.into() }
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")
+            .expect("a valid template");
+        let bar = ProgressBar::no_length()
+            .with_style(style)
+            .with_message(text::escape(name).into_owned());
+        Self {
+            bar,
+            announced_len: 0.into(),
+        }
     }
 }
 
@@ -204,10 +277,14 @@ impl ProgressHandler for Bar {
             ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
                 return self.announced_len.store(*total_bytes, Relaxed);
             }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
-                (*bytes_completed, *total_bytes)
-            }
-            ProgressEvent::Download(DownloadEvent::Progress { files }) if let [file] = &files[..] => {
+            ProgressEvent::Download(DownloadEvent::AggregateProgress {
+                bytes_completed,
+                total_bytes,
+                ..
+            }) => (*bytes_completed, *total_bytes),
+            ProgressEvent::Download(DownloadEvent::Progress { files })
+                if let [file] = &files[..] =>
+            {
                 (file.bytes_completed, file.total_bytes)
             }
             _ => return,

@@ -22,22 +22,39 @@ pub struct Records<'a> {
 
 pub fn open(blob: &Blob) -> Result<Checkpoint> {
     let (pickle, storages) = read(blob)?;
-    let format = if storages.is_some() { "torch legacy" } else { "pickle" };
+    let format = if storages.is_some() {
+        "torch legacy"
+    } else {
+        "pickle"
+    };
     let storages = storages.unwrap_or_default();
-    let find = |id: &StorageId<'_>| storages.get(&*id.key).cloned().ok_or_else(|| missing(&id.key));
+    let find = |id: &StorageId<'_>| {
+        storages
+            .get(&*id.key)
+            .cloned()
+            .ok_or_else(|| missing(&id.key))
+    };
     walk::flatten(Rebuilder::new(&pickle, &find), None, format)
 }
 
 /// A stream whose object is one storage. Gives its dtype and device too.
 pub fn open_storage(blob: &Blob) -> Result<(Arc<Storage>, DType, Arc<str>)> {
     let (pickle, storages) = read(blob)?;
-    let found = StorageId::parse(&pickle, pickle.root)
-        .and_then(|id| Some((storages?.remove(&*id.key)?, storage_dtype(id.class)?, id.device.into())));
+    let found = StorageId::parse(&pickle, pickle.root).and_then(|id| {
+        Some((
+            storages?.remove(&*id.key)?,
+            storage_dtype(id.class)?,
+            id.device.into(),
+        ))
+    });
     found.ok_or_else(|| missing("of a tensor"))
 }
 
 fn missing(key: &str) -> Error {
-    error!(Damaged, "the storage {key} is missing; if this is a data.pkl, open the checkpoint that it came from")
+    error!(
+        Damaged,
+        "the storage {key} is missing; if this is a data.pkl, open the checkpoint that it came from"
+    )
 }
 
 /// The object, and its storages unless the blob is a plain pickle.
@@ -52,11 +69,21 @@ fn read(blob: &Blob) -> Result<(Pickle, Option<Storages>)> {
     if !is_magic {
         return Ok((first, None));
     }
-    let (_version, _system, object, keys) =
-        (records.pickle()?, records.pickle()?, records.pickle()?, records.pickle()?);
-    let ids = (0..object.objects().len()).filter_map(|id| StorageId::parse(&object, Value::Object(id as u32)));
+    let (_version, _system, object, keys) = (
+        records.pickle()?,
+        records.pickle()?,
+        records.pickle()?,
+        records.pickle()?,
+    );
+    let ids = (0..object.objects().len())
+        .filter_map(|id| StorageId::parse(&object, Value::Object(id as u32)));
     let classes: HashMap<_, _> = ids.map(|id| (id.key, id.class)).collect();
-    let corrupt = || error!(Damaged, "corrupt file: its list of storages does not match its tensors");
+    let corrupt = || {
+        error!(
+            Damaged,
+            "corrupt file: its list of storages does not match its tensors"
+        )
+    };
     let mut storages = Storages::default();
     for &key in keys.sequence(keys.root).ok_or_else(corrupt)? {
         let key = keys.label(key).ok_or_else(corrupt)?;
@@ -73,10 +100,18 @@ impl<'a> Records<'a> {
     }
 
     pub fn pickle(&mut self) -> Result<Pickle> {
-        let pickle = Pickle::read(&mut self.blob.cursor(self.position), self.blob.len - self.position);
+        let pickle = Pickle::read(
+            &mut self.blob.cursor(self.position),
+            self.blob.len - self.position,
+        );
         let start = self.position;
-        let pickle = pickle
-            .map_err(|error| if start == 0 { error } else { error.within(format_args!("after byte {start}")) })?;
+        let pickle = pickle.map_err(|error| {
+            if start == 0 {
+                error
+            } else {
+                error.within(format_args!("after byte {start}"))
+            }
+        })?;
         self.position += pickle.len as u64;
         Ok(pickle)
     }
@@ -89,7 +124,8 @@ impl<'a> Records<'a> {
 
     /// A count of elements, then the elements.
     pub fn storage(&mut self, class: &str) -> Result<(DType, Blob)> {
-        let dtype = storage_dtype(class).ok_or_else(|| error!(Unsupported, "{class} is not supported"))?;
+        let dtype =
+            storage_dtype(class).ok_or_else(|| error!(Unsupported, "{class} is not supported"))?;
         let len = self.integer()?.saturating_mul(dtype.size() as u64);
         let data = self.blob.slice(self.position, len)?;
         self.position += len;

@@ -91,9 +91,16 @@ impl Location {
             && path.components().count() == 2
             && !folder::has_weight_extension(&path.to_string_lossy());
         if is_like_a_repo && !parent.exists() {
-            bail!(Io, "no such file or folder; for a model on the Hugging Face Hub, write hf://{}", path.display());
+            bail!(
+                Io,
+                "no such file or folder; for a model on the Hugging Face Hub, write hf://{}",
+                path.display()
+            );
         }
-        open_file(&Blob::open(path, true)?, Some(Arc::new(LocalFolder(parent.into()))))
+        open_file(
+            &Blob::open(path, true)?,
+            Some(Arc::new(LocalFolder(parent.into()))),
+        )
     }
 }
 
@@ -110,12 +117,21 @@ impl fmt::Display for Location {
 pub fn open_folder(path: &Path) -> Result<Arc<dyn Folder>> {
     match hub_address(path) {
         Some(address) => Ok(connect(address)?.0),
-        None => Ok(Arc::new(LocalFolder(if path.is_file() { parent_folder(path) } else { path }.into()))),
+        None => Ok(Arc::new(LocalFolder(
+            if path.is_file() {
+                parent_folder(path)
+            } else {
+                path
+            }
+            .into(),
+        ))),
     }
 }
 
 pub fn parent_folder(path: &Path) -> &Path {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }
 
 fn hub_address(path: &Path) -> Option<&str> {
@@ -127,7 +143,10 @@ use hub::connect;
 
 #[cfg(not(feature = "hub"))]
 fn connect(_: &str) -> Result<(Arc<dyn Folder>, Option<&str>)> {
-    bail!(Usage, "an hf:// source needs the `hub` feature: cargo add pytorch-record --features hub")
+    bail!(
+        Usage,
+        "an hf:// source needs the `hub` feature: cargo add pytorch-record --features hub"
+    )
 }
 
 /// Opens a checkpoint or a shard index that lies in `folder`.
@@ -136,7 +155,10 @@ fn open_file(blob: &Blob, folder: Option<Arc<dyn Folder>>) -> Result<Checkpoint>
         (Content::Json, Some(folder)) => shards::open(blob, &**folder)?,
         _ => open_blob(blob, Nesting::outermost(blob))?,
     };
-    Ok(Checkpoint { folder, ..checkpoint })
+    Ok(Checkpoint {
+        folder,
+        ..checkpoint
+    })
 }
 
 /// Opens a self-contained checkpoint.
@@ -150,34 +172,56 @@ fn open_blob(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
             let archive = Arc::new(zip::Archive::open(blob, nesting)?);
             if let Some(root) = archive.root_holding("archive_format") {
                 pt2::open(&archive, &root, nesting)?
-            } else if let Some(root) = archive.root_holding("data.pkl").filter(|root| torch_zip::is_at(&archive, root))
+            } else if let Some(root) = archive
+                .root_holding("data.pkl")
+                .filter(|root| torch_zip::is_at(&archive, root))
             {
                 torch_zip::open(&archive, &root)?
             } else {
                 wrapper::open_zip(archive, nesting)?
             }
         }
-        Content::Json => bail!(Unsupported, "JSON, not weights; a shard index must be opened by its path"),
+        Content::Json => bail!(
+            Unsupported,
+            "JSON, not weights; a shard index must be opened by its path"
+        ),
     };
-    Ok(Checkpoint { size: blob.len, ..checkpoint })
+    Ok(Checkpoint {
+        size: blob.len,
+        ..checkpoint
+    })
 }
 
 impl Nesting {
     fn outermost(blob: &Blob) -> Self {
-        Self { depth: 0, file_size: blob.len }
+        Self {
+            depth: 0,
+            file_size: blob.len,
+        }
     }
 
     fn deeper(self) -> Result<Self> {
         if self.depth == limits::WRAPPERS {
-            bail!(Limit, "archives are nested over the limit of {} deep; unpack them", limits::WRAPPERS);
+            bail!(
+                Limit,
+                "archives are nested over the limit of {} deep; unpack them",
+                limits::WRAPPERS
+            );
         }
-        Ok(Self { depth: self.depth + 1, ..self })
+        Ok(Self {
+            depth: self.depth + 1,
+            ..self
+        })
     }
 }
 
 fn check_tensor_count(count: usize) -> Result<()> {
     if count > limits::TENSORS {
-        bail!(Limit, "over the limit of {}", crate::text::count(limits::TENSORS, "tensor"));
+        bail!(
+            Limit,
+            "over the limit of {}",
+            crate::text::count(limits::TENSORS, "tensor")
+        );
     }
     Ok(())
 }

@@ -24,13 +24,20 @@ pub fn open(blob: &Blob) -> Result<Checkpoint> {
     let header_len = u64::from_le_bytes(blob.array(0)?);
     let text = blob.slice(8, header_len)?;
     if header_len > limits::SAFETENSORS_HEADER {
-        bail!(Limit, "the safetensors header is over the format's limit of 100 MB");
+        bail!(
+            Limit,
+            "the safetensors header is over the format's limit of 100 MB"
+        );
     }
     let text = text.head(header_len)?;
     let mut json = serde_json::Deserializer::from_slice(&text);
-    let header = json.deserialize_map(Header::default()).and_then(|header| json.end().map(|()| header));
-    let Header { metadata, mut tensors } =
-        header.map_err(|error| error!(Damaged, "corrupt safetensors header: {error}"))?;
+    let header = json
+        .deserialize_map(Header::default())
+        .and_then(|header| json.end().map(|()| header));
+    let Header {
+        metadata,
+        mut tensors,
+    } = header.map_err(|error| error!(Damaged, "corrupt safetensors header: {error}"))?;
     check_tensor_count(tensors.len())?;
     tensors.sort_by_key(|(_, info)| info.data_offsets);
     let mut end = 8 + header_len;
@@ -40,7 +47,10 @@ pub fn open(blob: &Blob) -> Result<Checkpoint> {
         let mut next = || {
             check_shape(&info.shape)?;
             let bits = info.shape.iter().product::<usize>() * info.dtype.bitsize();
-            if first as u64 != end - 8 - header_len || bits % 8 != 0 || last.checked_sub(first) != Some(bits / 8) {
+            if first as u64 != end - 8 - header_len
+                || bits % 8 != 0
+                || last.checked_sub(first) != Some(bits / 8)
+            {
                 bail!(
                     Damaged,
                     "corrupt safetensors header: bytes {first} to {last} do not fit {:?} {}, or its neighbours",
@@ -52,13 +62,26 @@ pub fn open(blob: &Blob) -> Result<Checkpoint> {
             end += data.len;
             describe(data, &info)
         };
-        stored.push(Stored { tensor: next().map_err(|error| error.within(&key))?, key: key.into(), device: None });
+        stored.push(Stored {
+            tensor: next().map_err(|error| error.within(&key))?,
+            key: key.into(),
+            device: None,
+        });
     }
     if end != blob.len {
-        bail!(Damaged, "corrupt safetensors file: {} bytes follow its last tensor; download it again", blob.len - end);
+        bail!(
+            Damaged,
+            "corrupt safetensors file: {} bytes follow its last tensor; download it again",
+            blob.len - end
+        );
     }
     let values = metadata.map(Values::Metadata).unwrap_or_default();
-    Ok(Checkpoint { format: "safetensors".into(), tensors: stored, values, ..Checkpoint::default() })
+    Ok(Checkpoint {
+        format: "safetensors".into(),
+        tensors: stored,
+        values,
+        ..Checkpoint::default()
+    })
 }
 
 fn describe(data: Blob, info: &TensorInfo) -> Result<Tensor> {

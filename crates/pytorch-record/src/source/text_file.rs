@@ -16,10 +16,21 @@ pub struct Entries<T>(pub Vec<(String, T)>);
 /// The text of a small file, without the byte order mark that Windows editors add.
 pub fn read_text(blob: &Blob) -> Result<String> {
     if blob.len > limits::TEXT_FILE {
-        bail!(Limit, "over the limit of {} for a text file", crate::text::byte_size(limits::TEXT_FILE));
+        bail!(
+            Limit,
+            "over the limit of {} for a text file",
+            crate::text::byte_size(limits::TEXT_FILE)
+        );
     }
-    let text = String::from_utf8(blob.head(blob.len)?).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| error!(Unsupported, "not UTF-8 text; save the file with the UTF-8 encoding"))?;
+    let text = String::from_utf8(blob.head(blob.len)?)
+        .ok()
+        .filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| {
+        error!(
+            Unsupported,
+            "not UTF-8 text; save the file with the UTF-8 encoding"
+        )
+    })?;
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
@@ -44,6 +55,8 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Entries<T> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self, A::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect::<Result<_, _>>().map(Self)
+        std::iter::from_fn(|| map.next_entry().transpose())
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }

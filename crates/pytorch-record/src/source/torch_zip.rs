@@ -9,18 +9,28 @@ use crate::pickle::Pickle;
 
 /// An ordinary zip may hold a file called `data.pkl` too.
 pub fn is_at(archive: &Archive, root: &str) -> bool {
-    ["version", ".data/version", "data/0"].iter().any(|record| archive.holds(&format!("{root}{record}")))
+    ["version", ".data/version", "data/0"]
+        .iter()
+        .any(|record| archive.holds(&format!("{root}{record}")))
 }
 
 pub fn open(archive: &Archive, root: &str) -> Result<Checkpoint> {
-    let pickle =
-        Pickle::from_bytes(archive.read(&format!("{root}data.pkl"))?).map_err(|error| error.within("data.pkl"))?;
-    let classes =
-        archive.holds(&format!("{root}constants.pkl")).then(|| Classes::read(archive, root, &pickle)).transpose()?;
-    let find = |id: &StorageId<'_>| Ok(archive.storage(archive.entry(&[root, "data/", &id.key].concat())?));
+    let pickle = Pickle::from_bytes(archive.read(&format!("{root}data.pkl"))?)
+        .map_err(|error| error.within("data.pkl"))?;
+    let classes = archive
+        .holds(&format!("{root}constants.pkl"))
+        .then(|| Classes::read(archive, root, &pickle))
+        .transpose()?;
+    let find = |id: &StorageId<'_>| {
+        Ok(archive.storage(archive.entry(&[root, "data/", &id.key].concat())?))
+    };
     let mut rebuilder = Rebuilder::new(&pickle, &find);
     rebuilder.is_big_endian = is_big_endian(archive, root)?;
-    let format = if classes.is_some() { "TorchScript" } else { "torch zip" };
+    let format = if classes.is_some() {
+        "TorchScript"
+    } else {
+        "torch zip"
+    };
     walk::flatten(rebuilder, classes.as_ref(), format)
 }
 
@@ -32,6 +42,9 @@ pub fn is_big_endian(archive: &Archive, root: &str) -> Result<bool> {
     match archive.read(&record)?.trim_ascii() {
         b"little" => Ok(false),
         b"big" => Ok(true),
-        _ => bail!(Damaged, "corrupt zip: {record} is neither `little` nor `big`"),
+        _ => bail!(
+            Damaged,
+            "corrupt zip: {record} is neither `little` nor `big`"
+        ),
     }
 }

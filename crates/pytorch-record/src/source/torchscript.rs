@@ -20,7 +20,9 @@ pub struct Classes(HashMap<String, Vec<String>>);
 impl Classes {
     pub fn read(archive: &Archive, root: &str, pickle: &Pickle) -> Result<Self> {
         let modules = pickle.objects().iter().filter_map(|object| match object {
-            Object::Global(name) if name.starts_with("__torch__.") => Some(crate::text::split_leaf(name).0),
+            Object::Global(name) if name.starts_with("__torch__.") => {
+                Some(crate::text::split_leaf(name).0)
+            }
             _ => None,
         });
         let mut classes = HashMap::<_, Vec<_>>::default();
@@ -31,13 +33,24 @@ impl Classes {
                 continue;
             }
             let mut current = None;
-            for found in DECLARATION.captures_iter(&String::from_utf8_lossy(&archive.read(&file)?)) {
+            for found in DECLARATION.captures_iter(&String::from_utf8_lossy(&archive.read(&file)?))
+            {
                 if let Some(class) = found.name("class") {
-                    current = found.name("module").map(|_| format!("{module}.{}", class.as_str()));
+                    current = found
+                        .name("module")
+                        .map(|_| format!("{module}.{}", class.as_str()));
                 }
                 if let Some(class) = &current {
-                    let names = found.name("names").map_or("", |names| names.as_str()).split('"').skip(1).step_by(2);
-                    classes.entry(class.clone()).or_default().extend(names.map(String::from));
+                    let names = found
+                        .name("names")
+                        .map_or("", |names| names.as_str())
+                        .split('"')
+                        .skip(1)
+                        .step_by(2);
+                    classes
+                        .entry(class.clone())
+                        .or_default()
+                        .extend(names.map(String::from));
                 }
             }
         }

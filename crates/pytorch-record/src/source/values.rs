@@ -41,13 +41,20 @@ impl Values {
     pub fn get(&self, path: &str, find_tensor: FindTensor<'_>) -> Result<Plain> {
         match self {
             Self::None => descend(Plain::Dict(BTreeMap::new()), path),
-            Self::Metadata(metadata) => {
-                descend(dict(metadata.iter().map(|(key, text)| (key.clone(), Plain::String(text.clone())))), path)
-            }
+            Self::Metadata(metadata) => descend(
+                dict(
+                    metadata
+                        .iter()
+                        .map(|(key, text)| (key.clone(), Plain::String(text.clone()))),
+                ),
+                path,
+            ),
             Self::Saved(items) => {
                 let mut root = Plain::Dict(BTreeMap::new());
                 for (key, blob) in items {
-                    let value = open_blob(blob, Nesting::outermost(blob))?.values.get("", &|_| None)?;
+                    let value = open_blob(blob, Nesting::outermost(blob))?
+                        .values
+                        .get("", &|_| None)?;
                     insert(&mut root, key, value);
                 }
                 descend(root, path)
@@ -57,17 +64,29 @@ impl Values {
                 let no_storage = |_: &StorageId<'_>| Err(error!(Usage, "values need no storages"));
                 let rebuilder = Rebuilder::new(&pickle, &no_storage);
                 let budget = limits::REVISITS / 8 + 2 * pickle.len;
-                let mut converter = Converter { rebuilder, find_tensor, ancestors: Vec::new(), budget };
+                let mut converter = Converter {
+                    rebuilder,
+                    find_tensor,
+                    ancestors: Vec::new(),
+                    budget,
+                };
                 // Only the top-level item is converted, so that its neighbours cost nothing and cannot fail it.
                 let first = path.split('.').next().unwrap_or_default();
-                match pickle
-                    .item(pickle.root, first)
-                    .filter(|_| !path.is_empty() && pickle.item(pickle.root, path).is_none_or(|_| path == first))
-                {
-                    Some(item) => {
-                        descend(dict(converter.convert(item, first)?.map(|value| (first.into(), value))), path)
-                    }
-                    None => descend(converter.convert(pickle.root, "")?.unwrap_or(Plain::None), path),
+                match pickle.item(pickle.root, first).filter(|_| {
+                    !path.is_empty() && pickle.item(pickle.root, path).is_none_or(|_| path == first)
+                }) {
+                    Some(item) => descend(
+                        dict(
+                            converter
+                                .convert(item, first)?
+                                .map(|value| (first.into(), value)),
+                        ),
+                        path,
+                    ),
+                    None => descend(
+                        converter.convert(pickle.root, "")?.unwrap_or(Plain::None),
+                        path,
+                    ),
                 }
             }
         }
@@ -75,22 +94,38 @@ impl Values {
 }
 
 fn dict(items: impl IntoIterator<Item = (String, Plain)>) -> Plain {
-    Plain::Dict(items.into_iter().map(|(key, value)| (HashableValue::String(key), value)).collect())
+    Plain::Dict(
+        items
+            .into_iter()
+            .map(|(key, value)| (HashableValue::String(key), value))
+            .collect(),
+    )
 }
 
 fn insert(mut place: &mut Plain, key: &str, value: Plain) {
     for part in key.splitn(MOST_LEVELS, '.') {
         let Plain::Dict(items) = place else { return };
-        place = items.entry(HashableValue::String(part.into())).or_insert_with(|| dict([]));
+        place = items
+            .entry(HashableValue::String(part.into()))
+            .or_insert_with(|| dict([]));
     }
     *place = value;
 }
 
 /// The children of a container, under their names.
 pub fn children(value: Plain) -> Result<Vec<(String, Plain)>, Plain> {
-    let name = |key| if let HashableValue::String(name) = key { name } else { key.to_string() };
+    let name = |key| {
+        if let HashableValue::String(name) = key {
+            name
+        } else {
+            key.to_string()
+        }
+    };
     match value {
-        Plain::Dict(items) => Ok(items.into_iter().map(|(key, value)| (name(key), value)).collect()),
+        Plain::Dict(items) => Ok(items
+            .into_iter()
+            .map(|(key, value)| (name(key), value))
+            .collect()),
         Plain::List(elements) | Plain::Tuple(elements) => {
             Ok((0..).map(|i: usize| i.to_string()).zip(elements).collect())
         }
@@ -101,14 +136,20 @@ pub fn children(value: Plain) -> Result<Vec<(String, Plain)>, Plain> {
 fn descend(mut value: Plain, mut path: &str) -> Result<Plain> {
     while !path.is_empty() {
         let mut children = children(value).unwrap_or_default();
-        let leads_on =
-            |name: &str| path.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+        let leads_on = |name: &str| {
+            path.strip_prefix(name)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
         let Some(found) = children.iter().rposition(|(name, _)| leads_on(name)) else {
             let names = text::list(children.iter().map(|child| &child.0));
             bail!(
                 Usage,
                 "there is no value `{path}`; {}",
-                if names.is_empty() { "there are none".into() } else { format!("there are: {names}") }
+                if names.is_empty() {
+                    "there are none".into()
+                } else {
+                    format!("there are: {names}")
+                }
             );
         };
         let (name, child) = children.swap_remove(found);
@@ -118,7 +159,11 @@ fn descend(mut value: Plain, mut path: &str) -> Result<Plain> {
 }
 
 fn number(tensor: &Tensor) -> Option<Plain> {
-    let read = |dtype| Reader::read_serially(tensor, dtype).ok().filter(|_| tensor.shape().is_empty());
+    let read = |dtype| {
+        Reader::read_serially(tensor, dtype)
+            .ok()
+            .filter(|_| tensor.shape().is_empty())
+    };
     match tensor.dtype {
         DType::Bool => Some(Plain::Bool(read(DType::Bool)?.bytes() != [0])),
         dtype if dtype.is_integer() => Some(Plain::I64(read(DType::I64)?.into_vec()[0])),
@@ -140,13 +185,19 @@ impl Converter<'_> {
             Value::Object(id) => id,
         };
         if self.rebuilder.is_tensor(value) {
-            return Ok((self.find_tensor)(key).filter(|tensor| tensor.shape().is_empty()).as_ref().and_then(number));
+            return Ok((self.find_tensor)(key)
+                .filter(|tensor| tensor.shape().is_empty())
+                .as_ref()
+                .and_then(number));
         }
         if self.ancestors.contains(&id) {
             return Ok(None);
         }
         if self.ancestors.len() == MOST_LEVELS {
-            bail!(Limit, "its values are nested over the limit of {MOST_LEVELS} levels deep");
+            bail!(
+                Limit,
+                "its values are nested over the limit of {MOST_LEVELS} levels deep"
+            );
         }
         self.ancestors.push(id);
         let plain = self.object(value, key);
@@ -156,7 +207,8 @@ impl Converter<'_> {
 
     fn spend(&mut self, cost: usize) -> Result<()> {
         let left = self.budget.checked_sub(cost);
-        self.budget = left.ok_or_else(|| error!(Limit, "shared references repeat its values over the limit"))?;
+        self.budget = left
+            .ok_or_else(|| error!(Limit, "shared references repeat its values over the limit"))?;
         Ok(())
     }
 
@@ -175,45 +227,71 @@ impl Converter<'_> {
         }
         // OmegaConf wraps each container and value in a node.
         if class.starts_with("omegaconf.")
-            && let Some(inner) = pickle.attribute(value, "_content").or_else(|| pickle.attribute(value, "_val"))
+            && let Some(inner) = pickle
+                .attribute(value, "_content")
+                .or_else(|| pickle.attribute(value, "_val"))
         {
             return self.convert(inner, key);
         }
         if class.starts_with("pathlib.") {
-            let parts = text::join(arguments.iter().take(MOST_LEVELS).filter_map(|&part| pickle.text(part)), "/");
+            let parts = text::join(
+                arguments
+                    .iter()
+                    .take(MOST_LEVELS)
+                    .filter_map(|&part| pickle.text(part)),
+                "/",
+            );
             self.spend(parts.len() / 32)?;
             return Ok(Some(Plain::String(parts.replacen("//", "/", 1))));
         }
-        if let Some(items) = pickle.items(value).or_else(|| pickle.items(pickle.attributes(value)?)) {
+        if let Some(items) = pickle
+            .items(value)
+            .or_else(|| pickle.items(pickle.attributes(value)?))
+        {
             let mut plain = BTreeMap::new();
             for &(name, item) in &*items {
                 let label = pickle.label(name).unwrap_or_default();
                 let item = self.convert(item, &text::child_key(key, &label))?;
                 if let Some(item) = item {
                     plain.extend(
-                        self.convert(name, "")?.and_then(|name| name.into_hashable().ok()).map(|name| (name, item)),
+                        self.convert(name, "")?
+                            .and_then(|name| name.into_hashable().ok())
+                            .map(|name| (name, item)),
                     );
                 }
             }
             return Ok(Some(Plain::Dict(plain)));
         }
-        Ok(match (pickle.object(value), pickle.elements(value), arguments) {
-            (Some(Object::BigInt(span)), ..) => {
-                big_integer(&[b"\x8b", &(span.len as u32).to_le_bytes()[..], pickle.slice(*span), b"."])
-            }
-            (Some(Object::BigDecimal(span)), ..) => big_integer(&[b"L", pickle.slice(*span), b"\n."]),
-            (Some(Object::Persistent(_)), ..) => None,
-            (Some(Object::Tuple(_)), Some(elements), _) => Some(Plain::Tuple(self.sequence(elements, key)?)),
-            (_, Some(elements), _) => Some(Plain::List(self.sequence(elements, key)?)),
-            // Enums, `torch.Size` and the like are a call on their value.
-            (_, _, &[only]) => self.convert(only, key)?,
-            _ => Some(Plain::Tuple(self.sequence(arguments, key)?)),
-        })
+        Ok(
+            match (pickle.object(value), pickle.elements(value), arguments) {
+                (Some(Object::BigInt(span)), ..) => big_integer(&[
+                    b"\x8b",
+                    &(span.len as u32).to_le_bytes()[..],
+                    pickle.slice(*span),
+                    b".",
+                ]),
+                (Some(Object::BigDecimal(span)), ..) => {
+                    big_integer(&[b"L", pickle.slice(*span), b"\n."])
+                }
+                (Some(Object::Persistent(_)), ..) => None,
+                (Some(Object::Tuple(_)), Some(elements), _) => {
+                    Some(Plain::Tuple(self.sequence(elements, key)?))
+                }
+                (_, Some(elements), _) => Some(Plain::List(self.sequence(elements, key)?)),
+                // Enums, `torch.Size` and the like are a call on their value.
+                (_, _, &[only]) => self.convert(only, key)?,
+                _ => Some(Plain::Tuple(self.sequence(arguments, key)?)),
+            },
+        )
     }
 
     fn sequence(&mut self, elements: &[Value], key: &str) -> Result<Vec<Plain>> {
         let convert = |(i, &element): (usize, &Value)| {
-            let key = if element.id().is_some() { text::child_key(key, &i.to_string()) } else { String::new() };
+            let key = if element.id().is_some() {
+                text::child_key(key, &i.to_string())
+            } else {
+                String::new()
+            };
             Ok(self.convert(element, &key)?.unwrap_or(Plain::None))
         };
         elements.iter().enumerate().map(convert).collect()
@@ -223,5 +301,9 @@ impl Converter<'_> {
 /// serde-pickle does not export its big integer type, so it reads the integer from a pickle of its own.
 fn big_integer(pickle: &[&[u8]]) -> Option<Plain> {
     let is_short = pickle.iter().all(|part| part.len() <= 1024);
-    serde_pickle::value_from_slice(&is_short.then(|| pickle.concat())?, serde_pickle::DeOptions::new()).ok()
+    serde_pickle::value_from_slice(
+        &is_short.then(|| pickle.concat())?,
+        serde_pickle::DeOptions::new(),
+    )
+    .ok()
 }

@@ -48,7 +48,11 @@ enum Child {
     Node(u32),
 }
 
-pub fn flatten(mut rebuilder: Rebuilder<'_>, classes: Option<&Classes>, format: &str) -> Result<Checkpoint> {
+pub fn flatten(
+    mut rebuilder: Rebuilder<'_>,
+    classes: Option<&Classes>,
+    format: &str,
+) -> Result<Checkpoint> {
     let pickle = rebuilder.pickle;
     let mut graph = Graph::build(&rebuilder, classes)?;
     // Shared references can double at each level, so count before making anything.
@@ -57,20 +61,34 @@ pub fn flatten(mut rebuilder: Rebuilder<'_>, classes: Option<&Classes>, format: 
         count += usize::from(tensor.is_some());
         key_bytes += key.len();
         if key_bytes > limits::KEY_BYTES {
-            bail!(Limit, "the keys are over the limit of {}", crate::text::byte_size(limits::KEY_BYTES as u64));
+            bail!(
+                Limit,
+                "the keys are over the limit of {}",
+                crate::text::byte_size(limits::KEY_BYTES as u64)
+            );
         }
         check_tensor_count(count)
     })?;
     let values = Values::Pickle(pickle.bytes.clone());
-    let mut checkpoint =
-        Checkpoint { format: format.into(), tensors: with_room(count), values, ..Checkpoint::default() };
+    let mut checkpoint = Checkpoint {
+        format: format.into(),
+        tensors: with_room(count),
+        values,
+        ..Checkpoint::default()
+    };
     graph.steps_left = usize::MAX;
     rebuilder.reserve(count);
     graph.walk(|key, tensor| {
         match tensor {
             Some(id) => {
-                let (tensor, device) = rebuilder.tensor(Value::Object(id)).map_err(|error| error.within(key))?;
-                checkpoint.tensors.push(Stored { key: key.into(), tensor, device });
+                let (tensor, device) = rebuilder
+                    .tensor(Value::Object(id))
+                    .map_err(|error| error.within(key))?;
+                checkpoint.tensors.push(Stored {
+                    key: key.into(),
+                    tensor,
+                    device,
+                });
             }
             None => checkpoint.branches.push(key.into()),
         }
@@ -82,8 +100,16 @@ pub fn flatten(mut rebuilder: Rebuilder<'_>, classes: Option<&Classes>, format: 
 impl<'a> Graph<'a> {
     fn build(rebuilder: &Rebuilder<'a>, classes: Option<&Classes>) -> Result<Self> {
         let pickle = rebuilder.pickle;
-        let mut graph = Self { pickle, nodes: Vec::new(), steps_left: limits::REVISITS + 4 * pickle.len };
-        let root_label = Label::Name(if rebuilder.is_tensor(pickle.root) { "tensor" } else { "" });
+        let mut graph = Self {
+            pickle,
+            nodes: Vec::new(),
+            steps_left: limits::REVISITS + 4 * pickle.len,
+        };
+        let root_label = Label::Name(if rebuilder.is_tensor(pickle.root) {
+            "tensor"
+        } else {
+            ""
+        });
         let (mut numbers, mut queue) = (HashMap::<Id, u32>::default(), vec![Value::None]);
         let mut edges = Vec::new();
         while let Some(&value) = queue.get(graph.nodes.len()) {
@@ -98,7 +124,8 @@ impl<'a> Graph<'a> {
                 if rebuilder.is_tensor(value) {
                     return Some((label, Child::Tensor(id)));
                 }
-                let (Object::Tuple(_) | Object::List(_) | Object::Dict(_) | Object::Call(_)) = pickle.object(value)?
+                let (Object::Tuple(_) | Object::List(_) | Object::Dict(_) | Object::Call(_)) =
+                    pickle.object(value)?
                 else {
                     return None;
                 };
@@ -109,7 +136,10 @@ impl<'a> Graph<'a> {
                 edges.push((child, number));
                 Some((label, Child::Node(child)))
             };
-            graph.nodes.push(Node { kind, children: contents.into_iter().filter_map(child).collect() });
+            graph.nodes.push(Node {
+                kind,
+                children: contents.into_iter().filter_map(child).collect(),
+            });
         }
         graph.prune(edges);
         Ok(graph)
@@ -118,22 +148,38 @@ impl<'a> Graph<'a> {
     /// Drops the children that lead to no tensor. `edges` go from child to parent.
     fn prune(&mut self, mut edges: Vec<(u32, u32)>) {
         edges.sort_unstable();
-        let holds_tensor = |node: &Node| node.children.iter().any(|child| matches!(child.1, Child::Tensor(_)));
+        let holds_tensor = |node: &Node| {
+            node.children
+                .iter()
+                .any(|child| matches!(child.1, Child::Tensor(_)))
+        };
         let mut is_fertile: Vec<bool> = self.nodes.iter().map(holds_tensor).collect();
-        let mut pending: Vec<u32> =
-            (0..).zip(&is_fertile).filter_map(|(node, &fertile)| fertile.then_some(node)).collect();
+        let mut pending: Vec<u32> = (0..)
+            .zip(&is_fertile)
+            .filter_map(|(node, &fertile)| fertile.then_some(node))
+            .collect();
         while let Some(node) = pending.pop() {
-            let parents = edges[edges.partition_point(|edge| edge.0 < node)..].iter().take_while(|edge| edge.0 == node);
+            let parents = edges[edges.partition_point(|edge| edge.0 < node)..]
+                .iter()
+                .take_while(|edge| edge.0 == node);
             pending.extend(
-                parents.map(|edge| edge.1).filter(|&parent| !std::mem::replace(&mut is_fertile[parent as usize], true)),
+                parents
+                    .map(|edge| edge.1)
+                    .filter(|&parent| !std::mem::replace(&mut is_fertile[parent as usize], true)),
             );
         }
         for node in &mut self.nodes {
-            node.children.retain(|child| !matches!(child.1, Child::Node(node) if !is_fertile[node as usize]));
+            node.children.retain(
+                |child| !matches!(child.1, Child::Node(node) if !is_fertile[node as usize]),
+            );
         }
     }
 
-    fn contents(&mut self, value: Value, classes: Option<&Classes>) -> Result<(Kind, Vec<(Label, Value)>)> {
+    fn contents(
+        &mut self,
+        value: Value,
+        classes: Option<&Classes>,
+    ) -> Result<(Kind, Vec<(Label, Value)>)> {
         let pickle = self.pickle;
         let (class, arguments) = pickle.call(value).unwrap_or_default();
         if let Some(items) = self.entries(wrapped_attributes(pickle, value).or(Some(value)))? {
@@ -141,10 +187,14 @@ impl<'a> Graph<'a> {
         }
         if let Some(elements) = pickle.elements(value) {
             self.spend(elements.len())?;
-            let objects = (0..).zip(elements).filter(|(_, element)| element.id().is_some());
+            let objects = (0..)
+                .zip(elements)
+                .filter(|(_, element)| element.id().is_some());
             return Ok((
                 Kind::Container,
-                objects.map(|(position, &element)| (Label::Position(position), element)).collect(),
+                objects
+                    .map(|(position, &element)| (Label::Position(position), element))
+                    .collect(),
             ));
         }
         let attributes = self.entries(pickle.attributes(value))?.unwrap_or_default();
@@ -161,59 +211,112 @@ impl<'a> Graph<'a> {
             // The packed weights of a quantized layer, and the name of their class.
             ("torch.ScriptObject", _) => {
                 let packed = pickle.state(value).and_then(|state| pickle.pair(state));
-                (Kind::Module, packed.map(|state| (Label::Name(""), state.0)).into_iter().collect())
+                (
+                    Kind::Module,
+                    packed
+                        .map(|state| (Label::Name(""), state.0))
+                        .into_iter()
+                        .collect(),
+                )
             }
             _ => (Kind::Instance, attributes),
         })
     }
 
     fn entries(&mut self, dict: Option<Value>) -> Result<Option<Vec<(Label, Value)>>> {
-        let Some(items) = dict.and_then(|dict| self.pickle.items(dict)) else { return Ok(None) };
+        let Some(items) = dict.and_then(|dict| self.pickle.items(dict)) else {
+            return Ok(None);
+        };
         self.spend(items.len())?;
-        Ok(Some((0..).zip(&*items).map(|(position, &(key, value))| (Label::Key(key, position), value)).collect()))
+        Ok(Some(
+            (0..)
+                .zip(&*items)
+                .map(|(position, &(key, value))| (Label::Key(key, position), value))
+                .collect(),
+        ))
     }
 
     /// Parameters, persistent buffers and children, if the attributes are a module's.
-    fn module_state(&mut self, attributes: &[(Label, Value)]) -> Result<Option<Vec<(Label, Value)>>> {
+    fn module_state(
+        &mut self,
+        attributes: &[(Label, Value)],
+    ) -> Result<Option<Vec<(Label, Value)>>> {
         let pickle = self.pickle;
-        let name = |label| if let Label::Key(key, _) = label { pickle.string(key) } else { None };
-        let find = |wanted: &str| attributes.iter().find(|entry| name(entry.0) == Some(wanted.as_bytes()));
+        let name = |label| {
+            if let Label::Key(key, _) = label {
+                pickle.string(key)
+            } else {
+                None
+            }
+        };
+        let find = |wanted: &str| {
+            attributes
+                .iter()
+                .find(|entry| name(entry.0) == Some(wanted.as_bytes()))
+        };
         let mut dict = |wanted| self.entries(find(wanted).map(|entry| entry.1));
         let (Some(mut state), Some(buffers), Some(modules)) =
             (dict("_parameters")?, dict("_buffers")?, dict("_modules")?)
         else {
             return Ok(None);
         };
-        let transient =
-            find("_non_persistent_buffers_set").and_then(|entry| pickle.elements(entry.1)).unwrap_or_default();
+        let transient = find("_non_persistent_buffers_set")
+            .and_then(|entry| pickle.elements(entry.1))
+            .unwrap_or_default();
         self.spend(transient.len())?;
-        let transient: HashSet<_> = transient.iter().map(|&buffer| pickle.string(buffer)).collect();
-        state.extend(buffers.into_iter().filter(|buffer| !transient.contains(&name(buffer.0))));
-        // Quantized layers keep their weights packed, in plain attributes.
+        let transient: HashSet<_> = transient
+            .iter()
+            .map(|&buffer| pickle.string(buffer))
+            .collect();
         state.extend(
-            attributes
-                .iter()
-                .filter(|entry| pickle.call(entry.1).is_some_and(|(class, _)| class == "torch.ScriptObject")),
+            buffers
+                .into_iter()
+                .filter(|buffer| !transient.contains(&name(buffer.0))),
         );
+        // Quantized layers keep their weights packed, in plain attributes.
+        state.extend(attributes.iter().filter(|entry| {
+            pickle
+                .call(entry.1)
+                .is_some_and(|(class, _)| class == "torch.ScriptObject")
+        }));
         state.extend(modules);
         Ok(Some(state))
     }
 
-    fn script_state(&self, class: &str, attributes: Vec<(Label, Value)>, classes: &Classes) -> Vec<(Label, Value)> {
-        let Some(names) = classes.state_names(class) else { return Vec::new() };
+    fn script_state(
+        &self,
+        class: &str,
+        attributes: Vec<(Label, Value)>,
+        classes: &Classes,
+    ) -> Vec<(Label, Value)> {
+        let Some(names) = classes.state_names(class) else {
+            return Vec::new();
+        };
         let ranks: HashMap<&str, usize> = names.iter().map(String::as_str).zip(0..).collect();
         let rank = |&(label, value): &(Label, Value)| {
-            let is_module = self.pickle.call(value).is_some_and(|(class, _)| classes.state_names(class).is_some());
-            ranks.get(&*self.spell(label)).copied().or(is_module.then_some(usize::MAX))
+            let is_module = self
+                .pickle
+                .call(value)
+                .is_some_and(|(class, _)| classes.state_names(class).is_some());
+            ranks
+                .get(&*self.spell(label))
+                .copied()
+                .or(is_module.then_some(usize::MAX))
         };
-        let mut state: Vec<_> = attributes.into_iter().filter(|entry| rank(entry).is_some()).collect();
+        let mut state: Vec<_> = attributes
+            .into_iter()
+            .filter(|entry| rank(entry).is_some())
+            .collect();
         state.sort_by_cached_key(rank);
         state
     }
 
     fn spell(&self, label: Label) -> Cow<'a, str> {
         match label {
-            Label::Key(key, position) => self.pickle.label(key).unwrap_or_else(|| position.to_string().into()),
+            Label::Key(key, position) => self
+                .pickle
+                .label(key)
+                .unwrap_or_else(|| position.to_string().into()),
             Label::Position(position) => position.to_string().into(),
             Label::Name(name) => name.into(),
         }
@@ -222,7 +325,11 @@ impl<'a> Graph<'a> {
     fn spend(&mut self, steps: usize) -> Result<()> {
         match self.steps_left.checked_sub(steps) {
             Some(left) => self.steps_left = left,
-            None => bail!(Limit, "shared references repeat its contents over the limit of {} times", limits::REVISITS),
+            None => bail!(
+                Limit,
+                "shared references repeat its contents over the limit of {} times",
+                limits::REVISITS
+            ),
         }
         Ok(())
     }
@@ -247,7 +354,11 @@ impl<'a> Graph<'a> {
                 Child::Tensor(id) => visit(&key, Some(id))?,
                 Child::Node(child) if is_entered[child as usize] => {}
                 Child::Node(_) if stack.len() > limits::DEPTH => {
-                    bail!(Limit, "a tensor is nested over the limit of {} levels deep", limits::DEPTH)
+                    bail!(
+                        Limit,
+                        "a tensor is nested over the limit of {} levels deep",
+                        limits::DEPTH
+                    )
                 }
                 Child::Node(child) => {
                     is_entered[child as usize] = true;

@@ -19,23 +19,41 @@ struct Tar(BTreeMap<String, Blob>);
 pub fn open_gzip(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
     let inner_nesting = nesting.deeper()?;
     let check = |decoder: &MultiGzDecoder<BufReader<Cursor>>, inflated| {
-        let consumed = decoder.get_ref().get_ref().position().min(nesting.file_size);
-        if inflated > limits::inflated(consumed) { Err(zip::inflate_bomb(inflated, consumed)) } else { Ok(()) }
+        let consumed = decoder
+            .get_ref()
+            .get_ref()
+            .position()
+            .min(nesting.file_size);
+        if inflated > limits::inflated(consumed) {
+            Err(zip::inflate_bomb(inflated, consumed))
+        } else {
+            Ok(())
+        }
     };
     let mut decoder = MultiGzDecoder::new(BufReader::with_capacity(64 << 10, blob.cursor(0)));
     let inflated = zip::spool_from(&mut decoder, zip::new_spool()?, 0, check)?;
     let is_tar = matches!(sniff::identify(&inflated), Ok(Content::Tar));
     let inner = open_blob(&inflated, if is_tar { nesting } else { inner_nesting })?;
-    Ok(Checkpoint { format: format!("{}, gzipped", inner.format), ..inner })
+    Ok(Checkpoint {
+        format: format!("{}, gzipped", inner.format),
+        ..inner
+    })
 }
 
 pub fn open_tar(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
     let mut archive = tar::Archive::new(blob.cursor(0));
     let mut members = BTreeMap::new();
-    let unreadable = |error| error!(Damaged, "corrupt or truncated tar: {error}; download or copy the file again");
+    let unreadable = |error| {
+        error!(
+            Damaged,
+            "corrupt or truncated tar: {error}; download or copy the file again"
+        )
+    };
     for entry in archive.entries_with_seek().map_err(unreadable)? {
         let entry = entry.map_err(unreadable)?;
-        let name = String::from_utf8_lossy(&entry.path_bytes()).trim_start_matches("./").to_owned();
+        let name = String::from_utf8_lossy(&entry.path_bytes())
+            .trim_start_matches("./")
+            .to_owned();
         if entry.header().entry_type().is_file() && !zip::is_litter(&name) {
             members.insert(name, blob.slice(entry.raw_file_position(), entry.size())?);
         }
@@ -63,26 +81,45 @@ fn open_sole_member(archive: Arc<dyn Folder>, kind: &str, nesting: Nesting) -> R
         .filter(|name| !folder::is_training_state(name))
         .filter_map(|name| Some((name, content(name)?)))
         .collect();
-    candidates
-        .retain(|candidate| candidate.1 != Content::Json && (indexes.is_empty() || !folder::is_shard(candidate.0)));
+    candidates.retain(|candidate| {
+        candidate.1 != Content::Json && (indexes.is_empty() || !folder::is_shard(candidate.0))
+    });
     candidates.extend(indexes.iter().map(|&index| (index, Content::Json)));
-    if let Some(&state) = candidates.iter().find(|candidate| candidate.0 == pt2::FIRST_STATE_DICT) {
+    if let Some(&state) = candidates
+        .iter()
+        .find(|candidate| candidate.0 == pt2::FIRST_STATE_DICT)
+    {
         candidates = vec![state];
     }
     let inner = match candidates[..] {
         [(index, Content::Json)] => {
             let parent = index.rsplit_once('/').map_or("", |(parent, _)| parent);
-            shards::open(&archive.open(index, true)?, &Subfolder::new(archive.clone(), parent))
+            shards::open(
+                &archive.open(index, true)?,
+                &Subfolder::new(archive.clone(), parent),
+            )
         }
-        [(name, _)] => archive.open(name, true).and_then(|member| open_blob(&member, nesting.deeper()?)),
-        [] => bail!(Unsupported, "the {kind} holds no PyTorch checkpoint, only: {}", text::list(&names)),
+        [(name, _)] => archive
+            .open(name, true)
+            .and_then(|member| open_blob(&member, nesting.deeper()?)),
+        [] => bail!(
+            Unsupported,
+            "the {kind} holds no PyTorch checkpoint, only: {}",
+            text::list(&names)
+        ),
         _ => {
             let names = text::list(candidates.iter().map(|candidate| candidate.0));
-            bail!(Usage, "the {kind} holds several checkpoints; unpack it and open one of them: {names}")
+            bail!(
+                Usage,
+                "the {kind} holds several checkpoints; unpack it and open one of them: {names}"
+            )
         }
     };
     let inner = inner.map_err(|error| error.within(candidates[0].0))?;
-    Ok(Checkpoint { format: format!("{} in {kind}", inner.format), ..inner })
+    Ok(Checkpoint {
+        format: format!("{} in {kind}", inner.format),
+        ..inner
+    })
 }
 
 impl Folder for Tar {
@@ -91,7 +128,10 @@ impl Folder for Tar {
     }
 
     fn open(&self, name: &str, _: bool) -> Result<Blob> {
-        self.0.get(name).cloned().ok_or_else(|| error!(Damaged, "missing from the tar"))
+        self.0
+            .get(name)
+            .cloned()
+            .ok_or_else(|| error!(Damaged, "missing from the tar"))
     }
 }
 

@@ -46,13 +46,25 @@ pub struct Entry {
 impl Archive {
     pub fn open(blob: &Blob, nesting: Nesting) -> Result<Self> {
         // The zip crate would search a whole unfinished download for the end record.
-        let tail = blob.slice(blob.len.saturating_sub(TAIL_BYTES), blob.len.min(TAIL_BYTES))?.head(TAIL_BYTES)?;
-        if !tail.windows(22).rev().any(|record| record.starts_with(b"PK\x05\x06")) {
+        let tail = blob
+            .slice(
+                blob.len.saturating_sub(TAIL_BYTES),
+                blob.len.min(TAIL_BYTES),
+            )?
+            .head(TAIL_BYTES)?;
+        if !tail
+            .windows(22)
+            .rev()
+            .any(|record| record.starts_with(b"PK\x05\x06"))
+        {
             return Err(truncated("the zip has no central directory at its end"));
         }
-        let config = Config { archive_offset: ArchiveOffset::Known(0) };
+        let config = Config {
+            archive_offset: ArchiveOffset::Known(0),
+        };
         let directory =
-            ZipArchive::with_config(config, BufReader::with_capacity(32 << 10, blob.cursor(0))).map_err(corrupt)?;
+            ZipArchive::with_config(config, BufReader::with_capacity(32 << 10, blob.cursor(0)))
+                .map_err(corrupt)?;
         if directory.has_duplicate_names() {
             bail!(Damaged, "corrupt zip: two entries have one name");
         }
@@ -63,19 +75,35 @@ impl Archive {
             return Err(inflate_bomb(inflated, nesting.file_size));
         }
         let has_crcs = entries().any(|entry| entry.crc32() != 0);
-        let data = Data { blob: blob.clone(), spool: OnceLock::new(), spooled: 0.into() };
-        Ok(Self { directory, data: Arc::new(data), has_crcs, next: 0.into() })
+        let data = Data {
+            blob: blob.clone(),
+            spool: OnceLock::new(),
+            spooled: 0.into(),
+        };
+        Ok(Self {
+            directory,
+            data: Arc::new(data),
+            has_crcs,
+            next: 0.into(),
+        })
     }
 
     /// Files, without the litter that macOS adds.
     pub fn names(&self) -> impl Iterator<Item = String> {
-        self.directory.file_names().flatten().filter(|name| !is_litter(name)).map(String::from)
+        self.directory
+            .file_names()
+            .flatten()
+            .filter(|name| !is_litter(name))
+            .map(String::from)
     }
 
     /// The top folder, with its slash, that holds a record.
     pub fn root_holding(&self, record: &str) -> Option<String> {
-        let mut roots =
-            self.directory.file_names_raw().enumerate().filter(|(_, name)| name.ends_with(record.as_bytes()));
+        let mut roots = self
+            .directory
+            .file_names_raw()
+            .enumerate()
+            .filter(|(_, name)| name.ends_with(record.as_bytes()));
         roots.find_map(|(index, _)| {
             let name = self.directory.name_for_index(index)?.ok()?;
             let root = name.strip_suffix(record)?;
@@ -88,9 +116,17 @@ impl Archive {
     }
 
     pub fn entry(&self, name: &str) -> Result<Entry> {
-        let missing = || error!(Damaged, "the zip's entry {name} is missing; download or save the file again");
-        let is_named =
-            |&index: &usize| self.directory.by_index_data(index).is_ok_and(|entry| entry.name_raw() == name.as_bytes());
+        let missing = || {
+            error!(
+                Damaged,
+                "the zip's entry {name} is missing; download or save the file again"
+            )
+        };
+        let is_named = |&index: &usize| {
+            self.directory
+                .by_index_data(index)
+                .is_ok_and(|entry| entry.name_raw() == name.as_bytes())
+        };
         let index = Some(self.next.load(Relaxed))
             .filter(is_named)
             .or_else(|| self.directory.index_for_name(name))
@@ -107,7 +143,9 @@ impl Archive {
         if !is_deflated && entry.size() != entry.compressed_size() {
             return Err(corrupt(format_args!("{name} has two different sizes")));
         }
-        self.data.blob.check_range(entry.header_start(), entry.compressed_size())?;
+        self.data
+            .blob
+            .check_range(entry.header_start(), entry.compressed_size())?;
         Ok(Entry {
             header_start: entry.header_start(),
             compressed_len: entry.compressed_size(),
@@ -155,7 +193,9 @@ impl Archive {
             return raw.head(limit);
         }
         let mut bytes = crate::tensor::zeroed(entry.len.min(limit) as usize)?;
-        DeflateDecoder::new(raw.cursor(0)).read_exact(&mut bytes).map_err(io_error)?;
+        DeflateDecoder::new(raw.cursor(0))
+            .read_exact(&mut bytes)
+            .map_err(io_error)?;
         Ok(bytes)
     }
 }
@@ -163,13 +203,28 @@ impl Archive {
 impl Data {
     /// The data follows the local header, whose lengths differ from the directory's.
     fn raw(&self, entry: Entry) -> Result<Blob> {
-        let [b'P', b'K', 3, 4, .., name_low, name_high, extra_low, extra_high] =
-            self.blob.array::<{ LOCAL_HEADER_BYTES as usize }>(entry.header_start)?
+        let [
+            b'P',
+            b'K',
+            3,
+            4,
+            ..,
+            name_low,
+            name_high,
+            extra_low,
+            extra_high,
+        ] = self
+            .blob
+            .array::<{ LOCAL_HEADER_BYTES as usize }>(entry.header_start)?
         else {
             return Err(corrupt("an entry's header is not where the directory says"));
         };
-        let lengths = [[name_low, name_high], [extra_low, extra_high]].map(|len| u64::from(u16::from_le_bytes(len)));
-        self.blob.slice(entry.header_start + LOCAL_HEADER_BYTES + lengths[0] + lengths[1], entry.compressed_len)
+        let lengths = [[name_low, name_high], [extra_low, extra_high]]
+            .map(|len| u64::from(u16::from_le_bytes(len)));
+        self.blob.slice(
+            entry.header_start + LOCAL_HEADER_BYTES + lengths[0] + lengths[1],
+            entry.compressed_len,
+        )
     }
 
     fn locate(&self, entry: Entry) -> Result<Blob> {
@@ -179,7 +234,12 @@ impl Data {
         }
         let spool = self.spool.get_or_init(new_spool).clone()?;
         let start = self.spooled.fetch_add(entry.len, Relaxed);
-        let inflated = spool_from(&mut DeflateDecoder::new(raw.cursor(0)).take(entry.len), spool, start, |_, _| Ok(()));
+        let inflated = spool_from(
+            &mut DeflateDecoder::new(raw.cursor(0)).take(entry.len),
+            spool,
+            start,
+            |_, _| Ok(()),
+        );
         self.blob.input.check_unchanged()?;
         inflated?.slice(0, entry.len)
     }
@@ -187,11 +247,15 @@ impl Data {
 
 pub fn is_litter(name: &str) -> bool {
     name.ends_with('/')
-        || name.split('/').any(|part| part == "__MACOSX" || part == ".DS_Store" || part.starts_with("._"))
+        || name
+            .split('/')
+            .any(|part| part == "__MACOSX" || part == ".DS_Store" || part.starts_with("._"))
 }
 
 pub fn new_spool() -> Result<Arc<Input>> {
-    Ok(Arc::new(Input::Spool(tempfile::tempfile().map_err(spool_error)?)))
+    Ok(Arc::new(Input::Spool(
+        tempfile::tempfile().map_err(spool_error)?,
+    )))
 }
 
 /// Copies a stream to `start` in a spool. `check` sees the stream and the bytes copied so far.
@@ -201,19 +265,35 @@ pub fn spool_from<R: Read>(
     start: u64,
     check: impl Fn(&R, u64) -> Result<()>,
 ) -> Result<Blob> {
-    let Input::Spool(file) = &*spool else { unreachable!("only spools are written to") };
+    let Input::Spool(file) = &*spool else {
+        unreachable!("only spools are written to")
+    };
     let (mut piece, mut len) = (Vec::new(), 0);
-    while stream.by_ref().take(256 << 10).read_to_end(&mut piece).map_err(io_error)? > 0 {
+    while stream
+        .by_ref()
+        .take(256 << 10)
+        .read_to_end(&mut piece)
+        .map_err(io_error)?
+        > 0
+    {
         write_all_at(file, start + len, &piece).map_err(spool_error)?;
         len += piece.len() as u64;
         piece.clear();
         check(stream, len)?;
     }
-    Ok(Blob { input: spool, start, len })
+    Ok(Blob {
+        input: spool,
+        start,
+        len,
+    })
 }
 
 fn spool_error(error: std::io::Error) -> Error {
-    error!(Io, "cannot inflate into {}: {error}; point TMPDIR at a folder with room", std::env::temp_dir().display())
+    error!(
+        Io,
+        "cannot inflate into {}: {error}; point TMPDIR at a folder with room",
+        std::env::temp_dir().display()
+    )
 }
 
 pub fn inflate_bomb(inflated: u64, compressed: u64) -> Error {
@@ -225,5 +305,8 @@ pub fn inflate_bomb(inflated: u64, compressed: u64) -> Error {
 }
 
 fn corrupt(cause: impl std::fmt::Display) -> Error {
-    error!(Damaged, "corrupt zip: {cause}; download or copy the file again")
+    error!(
+        Damaged,
+        "corrupt zip: {cause}; download or copy the file again"
+    )
 }

@@ -116,12 +116,22 @@ impl DType {
 
     /// From the name of a dtype in the `torch` module.
     pub(crate) fn from_torch(name: &str) -> Option<Self> {
-        let name = if matches!(name, "bits1x8" | "bits2x4" | "bits4x2") { "bits8" } else { name };
-        TABLE.iter().find(|row| row.torch == name).map(|row| row.dtype)
+        let name = if matches!(name, "bits1x8" | "bits2x4" | "bits4x2") {
+            "bits8"
+        } else {
+            name
+        };
+        TABLE
+            .iter()
+            .find(|row| row.torch == name)
+            .map(|row| row.dtype)
     }
 
     pub(crate) fn from_safetensors(dtype: Safe) -> Option<Self> {
-        TABLE.iter().find(|row| row.safetensors == [dtype]).map(|row| row.dtype)
+        TABLE
+            .iter()
+            .find(|row| row.safetensors == [dtype])
+            .map(|row| row.dtype)
     }
 
     pub(crate) fn to_safetensors(self) -> Option<Safe> {
@@ -140,11 +150,22 @@ impl FromStr for DType {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let name = text.to_lowercase().replace("fp", "f");
-        let own = TABLE.iter().find(|row| row.name == name).map(|row| row.dtype);
-        own.or_else(|| Self::from_torch(name.trim_start_matches("torch."))).ok_or_else(|| {
-            let common = TABLE.iter().take_while(|row| !row.dtype.is_float8()).map(|row| row.name);
-            error!(Usage, "`{text}` is no dtype; use one of {}", text::list(common))
-        })
+        let own = TABLE
+            .iter()
+            .find(|row| row.name == name)
+            .map(|row| row.dtype);
+        own.or_else(|| Self::from_torch(name.trim_start_matches("torch.")))
+            .ok_or_else(|| {
+                let common = TABLE
+                    .iter()
+                    .take_while(|row| !row.dtype.is_float8())
+                    .map(|row| row.name);
+                error!(
+                    Usage,
+                    "`{text}` is no dtype; use one of {}",
+                    text::list(common)
+                )
+            })
     }
 }
 
@@ -156,6 +177,8 @@ impl serde::Serialize for DType {
 
 impl<'de> serde::Deserialize<'de> for DType {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }

@@ -58,30 +58,57 @@ pub struct Cursor {
 
 impl From<Metadata> for Stamp {
     fn from(metadata: Metadata) -> Self {
-        Self { len: metadata.len(), modified: metadata.modified().ok() }
+        Self {
+            len: metadata.len(),
+            modified: metadata.modified().ok(),
+        }
     }
 }
 
 impl Input {
     /// Fails if the file is no longer what was opened, so that a load never mixes two versions.
     pub fn check_unchanged(&self) -> Result<()> {
-        let Self::File { path, handle, stamp } = self else { return Ok(()) };
-        let metadata = handle.as_ref().map_or_else(|| path.metadata(), File::metadata);
+        let Self::File {
+            path,
+            handle,
+            stamp,
+        } = self
+        else {
+            return Ok(());
+        };
+        let metadata = handle
+            .as_ref()
+            .map_or_else(|| path.metadata(), File::metadata);
         if metadata.ok().map(Stamp::from).as_ref() != Some(stamp) {
-            bail!(Damaged, "{} changed after it was opened; load it again once nothing writes to it", path.display());
+            bail!(
+                Damaged,
+                "{} changed after it was opened; load it again once nothing writes to it",
+                path.display()
+            );
         }
         Ok(())
     }
 
     fn read_at(&self, position: u64, out: &mut [u8]) -> io::Result<()> {
         match self {
-            Self::File { handle: Some(file), stamp, .. } if out.len() < SMALL_READ => {
-                WINDOW.with_borrow_mut(|window| match window {
-                    Some(window) => window.read(std::ptr::from_ref(self).addr(), file, stamp.len, position, out),
-                    None => read_exact_at(file, position, out),
-                })
+            Self::File {
+                handle: Some(file),
+                stamp,
+                ..
+            } if out.len() < SMALL_READ => WINDOW.with_borrow_mut(|window| match window {
+                Some(window) => window.read(
+                    std::ptr::from_ref(self).addr(),
+                    file,
+                    stamp.len,
+                    position,
+                    out,
+                ),
+                None => read_exact_at(file, position, out),
+            }),
+            Self::File {
+                handle: Some(file), ..
             }
-            Self::File { handle: Some(file), .. } | Self::Spool(file) => read_exact_at(file, position, out),
+            | Self::Spool(file) => read_exact_at(file, position, out),
             Self::File { path, .. } => read_exact_at(&File::open(path)?, position, out),
             Self::Memory(bytes) => {
                 let rest = (**bytes).as_ref().get(position as usize..);
@@ -100,11 +127,22 @@ pub fn reading_ahead<T>(is_wanted: bool, work: impl FnOnce() -> T) -> T {
 }
 
 impl Window {
-    fn read(&mut self, input: usize, file: &File, file_len: u64, position: u64, out: &mut [u8]) -> io::Result<()> {
+    fn read(
+        &mut self,
+        input: usize,
+        file: &File,
+        file_len: u64,
+        position: u64,
+        out: &mut [u8],
+    ) -> io::Result<()> {
         let end = position + out.len() as u64;
-        if input != self.input || position < self.start || end > self.start + self.bytes.len() as u64 {
+        if input != self.input
+            || position < self.start
+            || end > self.start + self.bytes.len() as u64
+        {
             self.input = 0;
-            self.bytes.resize((file_len - position).min(WINDOW_BYTES) as usize, 0);
+            self.bytes
+                .resize((file_len - position).min(WINDOW_BYTES) as usize, 0);
             read_exact_at(file, position, &mut self.bytes)?;
             (self.input, self.start) = (input, position);
         }
@@ -122,22 +160,40 @@ impl Blob {
         let file = File::open(path).map_err(io_error)?;
         let stamp = Stamp::from(file.metadata().map_err(io_error)?);
         let len = stamp.len;
-        let input = Input::File { path: path.into(), handle: keep_open.then_some(file), stamp };
-        Ok(Self { input: Arc::new(input), start: 0, len })
+        let input = Input::File {
+            path: path.into(),
+            handle: keep_open.then_some(file),
+            stamp,
+        };
+        Ok(Self {
+            input: Arc::new(input),
+            start: 0,
+            len,
+        })
     }
 
     pub fn memory(bytes: Arc<dyn AsRef<[u8]> + Send + Sync>) -> Self {
-        Self { len: (*bytes).as_ref().len() as u64, input: Arc::new(Input::Memory(bytes)), start: 0 }
+        Self {
+            len: (*bytes).as_ref().len() as u64,
+            input: Arc::new(Input::Memory(bytes)),
+            start: 0,
+        }
     }
 
     pub fn slice(&self, start: u64, len: u64) -> Result<Self> {
         self.check_range(start, len)?;
-        Ok(Self { input: self.input.clone(), start: self.start + start, len })
+        Ok(Self {
+            input: self.input.clone(),
+            start: self.start + start,
+            len,
+        })
     }
 
     pub fn read_at(&self, start: u64, out: &mut [u8]) -> Result<()> {
         self.check_range(start, out.len() as u64)?;
-        self.input.read_at(self.start + start, out).map_err(io_error)
+        self.input
+            .read_at(self.start + start, out)
+            .map_err(io_error)
     }
 
     pub fn array<const N: usize>(&self, start: u64) -> Result<[u8; N]> {
@@ -152,12 +208,18 @@ impl Blob {
     }
 
     pub fn cursor(&self, position: u64) -> Cursor {
-        Cursor { blob: self.clone(), position }
+        Cursor {
+            blob: self.clone(),
+            position,
+        }
     }
 
     pub fn check_range(&self, start: u64, len: u64) -> Result<()> {
         match start.saturating_add(len) {
-            end if end > self.len => Err(truncated(format_args!("needs {end} bytes but has {}", self.len))),
+            end if end > self.len => Err(truncated(format_args!(
+                "needs {end} bytes but has {}",
+                self.len
+            ))),
             _ => Ok(()),
         }
     }
@@ -165,9 +227,15 @@ impl Blob {
 
 impl Read for Cursor {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
-        let len = self.blob.len.saturating_sub(self.position).min(out.len() as u64) as usize;
+        let len = self
+            .blob
+            .len
+            .saturating_sub(self.position)
+            .min(out.len() as u64) as usize;
         if len > 0 {
-            self.blob.input.read_at(self.blob.start + self.position, &mut out[..len])?;
+            self.blob
+                .input
+                .read_at(self.blob.start + self.position, &mut out[..len])?;
         }
         self.position += len as u64;
         Ok(len)
@@ -214,7 +282,9 @@ pub fn write_all_at(file: &File, position: u64, bytes: &[u8]) -> io::Result<()> 
 fn until_done(len: usize, mut step: impl FnMut(usize) -> io::Result<usize>) -> io::Result<()> {
     let mut done = 0;
     while done < len {
-        done += Some(step(done)?).filter(|&moved| moved > 0).ok_or(io::ErrorKind::UnexpectedEof)?;
+        done += Some(step(done)?)
+            .filter(|&moved| moved > 0)
+            .ok_or(io::ErrorKind::UnexpectedEof)?;
     }
     Ok(())
 }

@@ -27,10 +27,22 @@ pub struct Block {
 /// Refuses shapes whose strides or size in bytes, at any dtype, could overflow.
 pub fn check_shape(shape: &[usize]) -> Result<()> {
     if shape.len() > limits::RANK {
-        bail!(Limit, "{} dimensions are over the limit of {}", shape.len(), limits::RANK);
+        bail!(
+            Limit,
+            "{} dimensions are over the limit of {}",
+            shape.len(),
+            limits::RANK
+        );
     }
-    if shape.iter().try_fold(64usize, |product, &dim| product.checked_mul(dim.max(1))).is_none() {
-        bail!(Limit, "the shape {shape:?} is too large: its size overflows");
+    if shape
+        .iter()
+        .try_fold(64usize, |product, &dim| product.checked_mul(dim.max(1)))
+        .is_none()
+    {
+        bail!(
+            Limit,
+            "the shape {shape:?} is too large: its size overflows"
+        );
     }
     Ok(())
 }
@@ -50,7 +62,10 @@ pub fn blocks(shape: &[usize], mut range: Range<usize>) -> impl Iterator<Item = 
         if range.is_empty() {
             return None;
         }
-        let mut block = Block { corner: coordinates(shape, range.start), shape: smallvec![1; shape.len()] };
+        let mut block = Block {
+            corner: coordinates(shape, range.start),
+            shape: smallvec![1; shape.len()],
+        };
         let mut count = 1;
         for dim in (0..shape.len()).rev() {
             block.shape[dim] = (shape[dim] - block.corner[dim]).min(range.len() / count);
@@ -71,7 +86,11 @@ impl Layout {
         for (slot, &dim) in strides.iter_mut().zip(shape).rev() {
             (*slot, stride) = (stride, stride * dim);
         }
-        Self { shape: Dims::from_slice(shape), strides, offset: 0 }
+        Self {
+            shape: Dims::from_slice(shape),
+            strides,
+            offset: 0,
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -84,7 +103,9 @@ impl Layout {
             return Some(0);
         }
         let mut axes = self.shape.iter().zip(&self.strides);
-        axes.try_fold(self.offset.checked_add(1)?, |end, (dim, stride)| end.checked_add(stride.checked_mul(dim - 1)?))
+        axes.try_fold(self.offset.checked_add(1)?, |end, (dim, stride)| {
+            end.checked_add(stride.checked_mul(dim - 1)?)
+        })
     }
 
     pub fn is_contiguous(&self) -> bool {
@@ -98,17 +119,29 @@ impl Layout {
     }
 
     pub fn block(&self, block: &Block) -> Self {
-        let mut layout = Self { shape: block.shape.clone(), ..self.clone() };
+        let mut layout = Self {
+            shape: block.shape.clone(),
+            ..self.clone()
+        };
         // An empty block may start past the end, where nothing has been checked.
         if layout.count() > 0 {
-            layout.offset += block.corner.iter().zip(&self.strides).map(|(at, stride)| at * stride).sum::<usize>();
+            layout.offset += block
+                .corner
+                .iter()
+                .zip(&self.strides)
+                .map(|(at, stride)| at * stride)
+                .sum::<usize>();
         }
         layout
     }
 
     pub fn permute(&self, order: &[usize]) -> Self {
         let pick = |dims: &Dims| order.iter().map(|&dim| dims[dim]).collect();
-        Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
+        Self {
+            shape: pick(&self.shape),
+            strides: pick(&self.strides),
+            offset: self.offset,
+        }
     }
 }
 
@@ -121,16 +154,26 @@ impl Block {
         let mut common = self.clone();
         for dim in 0..self.shape.len() {
             let start = self.corner[dim].max(other.corner[dim]);
-            let end = (self.corner[dim] + self.shape[dim]).min(other.corner[dim] + other.shape[dim]);
-            (common.corner[dim], common.shape[dim]) = (start, end.checked_sub(start).filter(|&len| len > 0)?);
+            let end =
+                (self.corner[dim] + self.shape[dim]).min(other.corner[dim] + other.shape[dim]);
+            (common.corner[dim], common.shape[dim]) =
+                (start, end.checked_sub(start).filter(|&len| len > 0)?);
         }
         Some(common)
     }
 
     /// The same block, counted from the corner of `outer`.
     pub fn relative_to(&self, outer: &Self) -> Self {
-        let corner = self.corner.iter().zip(&outer.corner).map(|(at, origin)| at - origin).collect();
-        Self { corner, shape: self.shape.clone() }
+        let corner = self
+            .corner
+            .iter()
+            .zip(&outer.corner)
+            .map(|(at, origin)| at - origin)
+            .collect();
+        Self {
+            corner,
+            shape: self.shape.clone(),
+        }
     }
 }
 

@@ -59,11 +59,20 @@ impl Tensor {
     pub fn stored(storage: Arc<Storage>, dtype: DType, layout: Layout) -> Result<Self> {
         layout::check_shape(&layout.shape)?;
         if layout.shape.len() != layout.strides.len() {
-            bail!(Damaged, "corrupt tensor: the shape {:?} has the strides {:?}", layout.shape, layout.strides);
+            bail!(
+                Damaged,
+                "corrupt tensor: the shape {:?} has the strides {:?}",
+                layout.shape,
+                layout.strides
+            );
         }
         let available = storage.len / dtype.size() as u64;
         if layout.end().is_none_or(|end| end as u64 > available) {
-            let Layout { shape, strides, offset } = &layout;
+            let Layout {
+                shape,
+                strides,
+                offset,
+            } = &layout;
             let error = crate::error::error!(
                 Damaged,
                 "corrupt tensor: shape {shape:?}, strides {strides:?} and offset {offset} reach outside \
@@ -71,7 +80,12 @@ impl Tensor {
             );
             return Ok(Self::unreadable(dtype, shape, error));
         }
-        Ok(Self { dtype, layout, source: Source::Stored(storage), is_share: false })
+        Ok(Self {
+            dtype,
+            layout,
+            source: Source::Stored(storage),
+            is_share: false,
+        })
     }
 
     /// Elements in C order.
@@ -81,12 +95,22 @@ impl Tensor {
     }
 
     pub fn derived(dtype: DType, shape: &[usize], derive: impl Derive + 'static) -> Self {
-        Self { dtype, layout: Layout::contiguous(shape), source: Source::Derived(Arc::new(derive)), is_share: false }
+        Self {
+            dtype,
+            layout: Layout::contiguous(shape),
+            source: Source::Derived(Arc::new(derive)),
+            is_share: false,
+        }
     }
 
     /// A tensor that fails only a caller who reads it.
     pub fn unreadable(dtype: DType, shape: &[usize], error: Error) -> Self {
-        Self { dtype, layout: Layout::contiguous(shape), source: Source::Unreadable(Arc::new(error)), is_share: false }
+        Self {
+            dtype,
+            layout: Layout::contiguous(shape),
+            source: Source::Unreadable(Arc::new(error)),
+            is_share: false,
+        }
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -108,11 +132,19 @@ impl Tensor {
 
     /// Why the tensor cannot be read, if that is known without trying.
     pub fn problem(&self) -> Option<&Error> {
-        if let Source::Unreadable(error) = &self.source { Some(error) } else { None }
+        if let Source::Unreadable(error) = &self.source {
+            Some(error)
+        } else {
+            None
+        }
     }
 
     pub fn storage(&self) -> Option<&Arc<Storage>> {
-        if let Source::Stored(storage) = &self.source { Some(storage) } else { None }
+        if let Source::Stored(storage) = &self.source {
+            Some(storage)
+        } else {
+            None
+        }
     }
 
     pub fn identity(&self) -> Identity<'_> {
@@ -129,7 +161,10 @@ impl Tensor {
     }
 
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {
-        let mut block = Block { corner: smallvec::smallvec![0; self.shape().len()], shape: self.layout.shape.clone() };
+        let mut block = Block {
+            corner: smallvec::smallvec![0; self.shape().len()],
+            shape: self.layout.shape.clone(),
+        };
         (block.corner[dim], block.shape[dim]) = (start, len);
         self.block(&block)
     }
@@ -146,13 +181,21 @@ impl Tensor {
     /// The same elements in C order under a shape of the same size.
     pub fn reshape(&self, shape: &[usize]) -> Self {
         if self.layout.is_contiguous() {
-            self.with_layout(Layout { offset: self.layout.offset, ..Layout::contiguous(shape) })
+            self.with_layout(Layout {
+                offset: self.layout.offset,
+                ..Layout::contiguous(shape)
+            })
         } else {
             derived::copied(self, self.dtype).reshape(shape)
         }
     }
 
     fn with_layout(&self, layout: Layout) -> Self {
-        Self { dtype: self.dtype, layout, source: self.source.clone(), is_share: self.is_share }
+        Self {
+            dtype: self.dtype,
+            layout,
+            source: self.source.clone(),
+            is_share: self.is_share,
+        }
     }
 }

@@ -68,9 +68,14 @@ impl Reader {
 
     /// Reads one whole tensor on this thread, so that it can be called under a lock.
     pub fn read_serially(tensor: &Tensor, dtype: DType) -> Result<Buffer> {
-        let reader = Self { is_serial: true, ..Self::default() };
+        let reader = Self {
+            is_serial: true,
+            ..Self::default()
+        };
         let mut buffer = Buffer::new(dtype, tensor.count())?;
-        let outcome = reader.context("").read(tensor, 0, dtype, buffer.bytes_mut());
+        let outcome = reader
+            .context("")
+            .read(tensor, 0, dtype, buffer.bytes_mut());
         reader.finish(outcome.map(|()| buffer))
     }
 
@@ -78,45 +83,76 @@ impl Reader {
     pub fn read_all(&self, requests: &[&Request<'_>]) -> Result<Vec<Buffer>> {
         let allocate = |request: &&Request<'_>| {
             request.check()?;
-            Buffer::new(request.dtype, request.tensor.count()).map_err(|error| error.within(request.key))
+            Buffer::new(request.dtype, request.tensor.count())
+                .map_err(|error| error.within(request.key))
         };
         let mut buffers = requests.iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        let work: usize = buffers.iter().map(|buffer| buffer.bytes().len() + TENSOR_OVERHEAD_BYTES).sum();
+        let work: usize = buffers
+            .iter()
+            .map(|buffer| buffer.bytes().len() + TENSOR_OVERHEAD_BYTES)
+            .sum();
         let read = |(Request { key, tensor, dtype }, buffer): (&&Request<'_>, &mut Buffer)| {
             raw::pages::prepare(buffer.bytes_mut());
             let transfer = Transfer::whole(buffer.bytes_mut(), dtype.size(), &tensor.layout);
-            self.context(key).spread(tensor, *dtype, transfer).map_err(|error| error.within(key))
+            self.context(key)
+                .spread(tensor, *dtype, transfer)
+                .map_err(|error| error.within(key))
         };
         let read_batch = |(requests, buffers): (&[&Request<'_>], &mut [Buffer])| {
             let are_small = requests.iter().all(|request| request.tensor.is_small());
-            input::reading_ahead(are_small, || requests.iter().zip(buffers).try_for_each(read))
+            input::reading_ahead(are_small, || {
+                requests.iter().zip(buffers).try_for_each(read)
+            })
         };
         if work <= TASK_BYTES {
             read_batch((requests, &mut buffers))?;
         } else {
             // Rayon would otherwise hand out runs of large tensors that no idle thread can share.
             let batch = (TASK_BYTES * requests.len() / work).max(1);
-            requests.par_chunks(batch).zip(buffers.par_chunks_mut(batch)).with_max_len(1).try_for_each(read_batch)?;
+            requests
+                .par_chunks(batch)
+                .zip(buffers.par_chunks_mut(batch))
+                .with_max_len(1)
+                .try_for_each(read_batch)?;
         }
         Ok(buffers)
     }
 
     pub fn context<'a>(&'a self, key: &'a str) -> Context<'a> {
-        Context { reader: self, key, is_share: false }
+        Context {
+            reader: self,
+            key,
+            is_share: false,
+        }
     }
 
     /// Checks the CRCs of storages read in pieces, and that no file has changed. A change explains any other error.
     pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
-        let accounts: Vec<_> = lock(&self.partly_read).drain().map(|(_, account)| account).collect();
+        let accounts: Vec<_> = lock(&self.partly_read)
+            .drain()
+            .map(|(_, account)| account)
+            .collect();
         let outcome = outcome.and_then(|value| {
-            accounts.into_iter().try_for_each(|account| self.settle(account))?;
+            accounts
+                .into_iter()
+                .try_for_each(|account| self.settle(account))?;
             Ok(value)
         });
-        lock(&self.inputs).values().try_for_each(|input| input.check_unchanged())?;
+        lock(&self.inputs)
+            .values()
+            .try_for_each(|input| input.check_unchanged())?;
         outcome
     }
 
-    fn settle(&self, Account { storage, key, mut pieces, must_cover }: Account) -> Result<()> {
+    fn settle(
+        &self,
+        Account {
+            storage,
+            key,
+            mut pieces,
+            must_cover,
+        }: Account,
+    ) -> Result<()> {
         pieces.sort_by_key(|piece| (piece.start, std::cmp::Reverse(piece.len)));
         let mut end = 0;
         let mut gaps = Vec::new();
@@ -134,12 +170,17 @@ impl Reader {
             return Ok(());
         }
         let cut = |gap: std::ops::Range<u64>| {
-            gap.clone().step_by(PIECE_BYTES).map(move |start| (start, (gap.end - start).min(PIECE_BYTES as u64)))
+            gap.clone()
+                .step_by(PIECE_BYTES)
+                .map(move |start| (start, (gap.end - start).min(PIECE_BYTES as u64)))
         };
         let unread: Vec<_> = gaps.into_iter().flat_map(cut).collect();
         let checksum = |&(start, len): &(u64, u64)| {
             self.context(&key).with_scratch(len as usize, |bytes| {
-                storage.blob()?.read_at(start, bytes).map(|()| Checksummed::new(start, bytes))
+                storage
+                    .blob()?
+                    .read_at(start, bytes)
+                    .map(|()| Checksummed::new(start, bytes))
             })
         };
         let rest: Result<Vec<_>> = if self.is_serial || unread.len() < 8 {
@@ -152,21 +193,37 @@ impl Reader {
             pieces.sort_by_key(|piece| piece.start);
             storage.verify(&pieces)
         });
-        verdict.map_err(|error| if key.is_empty() { error } else { error.within(key) })
+        verdict.map_err(|error| {
+            if key.is_empty() {
+                error
+            } else {
+                error.within(key)
+            }
+        })
     }
 }
 
 impl Request<'_> {
     /// The faults that show without reading.
     fn check(&self) -> Result<()> {
-        let problem = self.tensor.problem().cloned().or_else(|| cast::check(self.tensor.dtype, self.dtype).err());
+        let problem = self
+            .tensor
+            .problem()
+            .cloned()
+            .or_else(|| cast::check(self.tensor.dtype, self.dtype).err());
         problem.map_or(Ok(()), |error| Err(error.within(self.key)))
     }
 }
 
 impl Context<'_> {
     /// Fills `out` with the tensor's elements in C order, from position `start` on.
-    pub fn read(self, tensor: &Tensor, start: usize, dtype: DType, mut out: &mut [u8]) -> Result<()> {
+    pub fn read(
+        self,
+        tensor: &Tensor,
+        start: usize,
+        dtype: DType,
+        mut out: &mut [u8],
+    ) -> Result<()> {
         let count = out.len() / dtype.size();
         if tensor.layout.is_contiguous() {
             let mut flat = Layout::contiguous(&[count]);
@@ -174,15 +231,37 @@ impl Context<'_> {
             return self.copy(tensor, dtype, Transfer::whole(out, dtype.size(), &flat));
         }
         for block in blocks(tensor.shape(), start..start + count) {
-            let part = out.split_off_mut(..block.count() * dtype.size()).expect("the blocks cover the range exactly");
-            self.copy(tensor, dtype, Transfer::whole(part, dtype.size(), &tensor.layout.block(&block)))?;
+            let part = out
+                .split_off_mut(..block.count() * dtype.size())
+                .expect("the blocks cover the range exactly");
+            self.copy(
+                tensor,
+                dtype,
+                Transfer::whole(part, dtype.size(), &tensor.layout.block(&block)),
+            )?;
         }
         Ok(())
     }
 
     /// Writes a whole tensor to `place` in `out`, which has the given shape.
-    pub fn read_into(self, tensor: &Tensor, out: &mut [u8], shape: &[usize], place: &Block) -> Result<()> {
-        self.copy(tensor, tensor.dtype, Transfer::new(out, tensor.dtype.size(), shape, &place.corner, &tensor.layout))
+    pub fn read_into(
+        self,
+        tensor: &Tensor,
+        out: &mut [u8],
+        shape: &[usize],
+        place: &Block,
+    ) -> Result<()> {
+        self.copy(
+            tensor,
+            tensor.dtype,
+            Transfer::new(
+                out,
+                tensor.dtype.size(),
+                shape,
+                &place.corner,
+                &tensor.layout,
+            ),
+        )
     }
 
     /// Lends out `len` bytes of any content, on a cache line.
@@ -205,7 +284,10 @@ impl Context<'_> {
             return self.copy(tensor, dtype, transfer);
         }
         let front = transfer.split_off_front(transfer.midpoint(TASK_BYTES));
-        let (front, back) = rayon::join(|| self.spread(tensor, dtype, front), || self.spread(tensor, dtype, transfer));
+        let (front, back) = rayon::join(
+            || self.spread(tensor, dtype, front),
+            || self.spread(tensor, dtype, transfer),
+        );
         front.and(back)
     }
 
@@ -219,28 +301,50 @@ impl Context<'_> {
         self.cut(tensor, dtype, &mut transfer, is_scrap)
     }
 
-    fn cut(self, tensor: &Tensor, dtype: DType, transfer: &mut Transfer<'_>, is_scrap: bool) -> Result<()> {
+    fn cut(
+        self,
+        tensor: &Tensor,
+        dtype: DType,
+        transfer: &mut Transfer<'_>,
+        is_scrap: bool,
+    ) -> Result<()> {
         let width = tensor.dtype.size();
         let next = |transfer: &Transfer<'_>| match transfer.is_in_order() {
             true => transfer.steps_to_span(PIECE_BYTES / width, GAP_BYTES / width),
             false => transfer.steps_to_count(tile_len(transfer, dtype)),
         };
         while let Some(steps) = next(transfer) {
-            self.cut(tensor, dtype, &mut transfer.split_off_front(steps), is_scrap)?;
+            self.cut(
+                tensor,
+                dtype,
+                &mut transfer.split_off_front(steps),
+                is_scrap,
+            )?;
         }
         if transfer.is_in_order() {
             return self.piece(tensor, dtype, transfer, is_scrap);
         }
         // Read in the source's order first, and then move the elements while they are in the cache.
         self.with_scratch(transfer.count() * dtype.size(), |tile| {
-            self.cut(tensor, dtype, &mut Transfer::whole(tile, dtype.size(), &transfer.source()), is_scrap)?;
+            self.cut(
+                tensor,
+                dtype,
+                &mut Transfer::whole(tile, dtype.size(), &transfer.source()),
+                is_scrap,
+            )?;
             transfer.pack_source();
             transfer.scatter(tile);
             Ok(())
         })
     }
 
-    fn piece(self, tensor: &Tensor, dtype: DType, transfer: &mut Transfer<'_>, is_scrap: bool) -> Result<()> {
+    fn piece(
+        self,
+        tensor: &Tensor,
+        dtype: DType,
+        transfer: &mut Transfer<'_>,
+        is_scrap: bool,
+    ) -> Result<()> {
         let (source, from) = (transfer.source(), tensor.dtype);
         if from == dtype && source.is_contiguous() {
             return self.fetch(tensor, source.offset, transfer.output(), is_scrap);
@@ -279,9 +383,16 @@ impl Context<'_> {
         if let Some(whole) = piece.as_ref().filter(|piece| piece.len == storage.len) {
             return storage.verify(std::slice::from_ref(whole));
         }
-        let open = || Account { storage: storage.clone(), key: self.key.into(), pieces: Vec::new(), must_cover: false };
+        let open = || Account {
+            storage: storage.clone(),
+            key: self.key.into(),
+            pieces: Vec::new(),
+            must_cover: false,
+        };
         let mut accounts = lock(&self.reader.partly_read);
-        let account = accounts.entry(Arc::as_ptr(storage).addr()).or_insert_with(open);
+        let account = accounts
+            .entry(Arc::as_ptr(storage).addr())
+            .or_insert_with(open);
         account.must_cover |= !self.is_share;
         account.pieces.extend(piece);
         Ok(())
@@ -290,7 +401,9 @@ impl Context<'_> {
     fn note_input(self, input: &Arc<Input>) {
         let address = Arc::as_ptr(input).addr();
         if self.reader.last_input.load(Relaxed) != address {
-            lock(&self.reader.inputs).entry(address).or_insert_with(|| input.clone());
+            lock(&self.reader.inputs)
+                .entry(address)
+                .or_insert_with(|| input.clone());
             self.reader.last_input.store(address, Relaxed);
         }
     }
@@ -298,7 +411,9 @@ impl Context<'_> {
 
 /// How many elements to reorder at a time.
 fn tile_len(transfer: &Transfer<'_>, dtype: DType) -> usize {
-    let rows = transfer.transposed_row_len().saturating_mul(TILE_ROWS * dtype.size());
+    let rows = transfer
+        .transposed_row_len()
+        .saturating_mul(TILE_ROWS * dtype.size());
     rows.clamp(PIECE_BYTES, MOST_TILE_BYTES) / dtype.size()
 }
 

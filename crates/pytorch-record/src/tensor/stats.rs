@@ -37,31 +37,55 @@ pub struct Stats {
 
 /// Takes two passes: the deviation and the histogram need the mean and the range.
 pub fn summarize(tensors: &[(&str, &Tensor)], progress: Option<&Progress>) -> Result<Vec<Stats>> {
-    let lanes: Vec<_> = tensors.iter().map(|&(key, tensor)| Lane { key, tensors: [(tensor, tensor.dtype)] }).collect();
-    let empty = Stats { min: f64::INFINITY, max: f64::NEG_INFINITY, ..Stats::default() };
+    let lanes: Vec<_> = tensors
+        .iter()
+        .map(|&(key, tensor)| Lane {
+            key,
+            tensors: [(tensor, tensor.dtype)],
+        })
+        .collect();
+    let empty = Stats {
+        min: f64::INFINITY,
+        max: f64::NEG_INFINITY,
+        ..Stats::default()
+    };
     let totals: Vec<_> = lanes.iter().map(|_| Mutex::new(empty.clone())).collect();
     let half = |pass: u64| {
         let progress = progress?.clone();
-        Some(std::sync::Arc::new(move |done: u64, total: u64| progress(pass * total + done, 2 * total)) as Progress)
+        Some(std::sync::Arc::new(move |done: u64, total: u64| {
+            progress(pass * total + done, 2 * total)
+        }) as Progress)
     };
     // Until the end, `mean` and `std` hold sums.
     for_each_window(&lanes, half(0).as_ref(), |number, _, [bytes]| {
         let mut part = empty.clone();
-        for_each_stage(tensors[number].1.dtype, bytes, |values| part.add_range(values));
+        for_each_stage(tensors[number].1.dtype, bytes, |values| {
+            part.add_range(values)
+        });
         lock(&totals[number]).merge(&part);
         Ok(())
     })?;
     for_each_window(&lanes, half(1).as_ref(), |number, _, [bytes]| {
         let (whole, mut part) = (lock(&totals[number]).clone(), empty.clone());
-        for_each_stage(tensors[number].1.dtype, bytes, |values| part.add_spread(values, &whole));
+        for_each_stage(tensors[number].1.dtype, bytes, |values| {
+            part.add_spread(values, &whole)
+        });
         lock(&totals[number]).merge(&part);
         Ok(())
     })?;
     let finish = |total: &Mutex<Stats>| match lock(total).clone() {
-        stats @ Stats { finite: 0, .. } => Stats { min: 0.0, max: 0.0, ..stats },
+        stats @ Stats { finite: 0, .. } => Stats {
+            min: 0.0,
+            max: 0.0,
+            ..stats
+        },
         stats => {
             let count = stats.finite as f64;
-            Stats { mean: stats.mean / count, std: (stats.std / (count - 1.0).max(1.0)).sqrt(), ..stats }
+            Stats {
+                mean: stats.mean / count,
+                std: (stats.std / (count - 1.0).max(1.0)).sqrt(),
+                ..stats
+            }
         }
     };
     Ok(totals.iter().map(finish).collect())
@@ -78,7 +102,12 @@ fn for_each_stage(dtype: DType, bytes: &[u8], mut visit: impl FnMut(&[f64])) {
 
 /// Folds `values` in vector lanes. `merge` joins the lanes.
 #[inline(always)]
-pub(super) fn fold(values: &[f64], start: f64, step: impl Fn(f64, f64) -> f64, merge: fn(f64, f64) -> f64) -> f64 {
+pub(super) fn fold(
+    values: &[f64],
+    start: f64,
+    step: impl Fn(f64, f64) -> f64,
+    merge: fn(f64, f64) -> f64,
+) -> f64 {
     vectorized(|| {
         let (groups, rest) = values.as_chunks::<LANES>();
         let mut lanes = [start; LANES];
@@ -87,7 +116,10 @@ pub(super) fn fold(values: &[f64], start: f64, step: impl Fn(f64, f64) -> f64, m
                 lanes[lane] = step(lanes[lane], group[lane]);
             }
         }
-        rest.iter().fold(lanes.into_iter().fold(start, merge), |total, &x| step(total, x))
+        rest.iter()
+            .fold(lanes.into_iter().fold(start, merge), |total, &x| {
+                step(total, x)
+            })
     })
 }
 
@@ -98,7 +130,12 @@ pub(super) fn sum(values: &[f64], term: impl Fn(f64) -> f64) -> f64 {
 
 #[inline(always)]
 pub(super) fn largest(values: &[f64], term: impl Fn(f64) -> f64) -> f64 {
-    fold(values, f64::NEG_INFINITY, |max, x| if term(x) > max { term(x) } else { max }, f64::max)
+    fold(
+        values,
+        f64::NEG_INFINITY,
+        |max, x| if term(x) > max { term(x) } else { max },
+        f64::max,
+    )
 }
 
 impl Stats {
@@ -121,12 +158,27 @@ impl Stats {
 
     fn add_spread(&mut self, values: &[f64], whole: &Self) {
         let mean = whole.mean / whole.finite as f64;
-        self.std += sum(values, |x| if x.is_finite() { (x - mean) * (x - mean) } else { 0.0 });
+        self.std += sum(values, |x| {
+            if x.is_finite() {
+                (x - mean) * (x - mean)
+            } else {
+                0.0
+            }
+        });
         let step = (whole.max - whole.min) / BINS as f64;
-        let at_least = |edge: f64| sum(values, |x| f64::from(u8::from((x >= edge) & (x <= whole.max)))) as u64;
+        let at_least = |edge: f64| {
+            sum(values, |x| {
+                f64::from(u8::from((x >= edge) & (x <= whole.max)))
+            }) as u64
+        };
         let mut above = 0;
         for bin in (0..BINS).rev() {
-            let count = at_least(if bin == 0 { whole.min } else { whole.min + step * bin as f64 }).max(above);
+            let count = at_least(if bin == 0 {
+                whole.min
+            } else {
+                whole.min + step * bin as f64
+            })
+            .max(above);
             self.histogram[bin] += count - std::mem::replace(&mut above, count);
         }
     }
@@ -138,6 +190,9 @@ impl Stats {
         (self.min, self.max) = (self.min.min(part.min), self.max.max(part.max));
         self.mean += part.mean;
         self.std += part.std;
-        self.histogram.iter_mut().zip(part.histogram).for_each(|(total, count)| *total += count);
+        self.histogram
+            .iter_mut()
+            .zip(part.histogram)
+            .for_each(|(total, count)| *total += count);
     }
 }

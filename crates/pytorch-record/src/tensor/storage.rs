@@ -25,17 +25,40 @@ pub struct Checksummed {
 
 impl Storage {
     pub fn new(blob: Blob) -> Arc<Self> {
-        Arc::new(Self { len: blob.len, crc: None, place: Ok(blob).into(), locate: None, verified: false.into() })
+        Arc::new(Self {
+            len: blob.len,
+            crc: None,
+            place: Ok(blob).into(),
+            locate: None,
+            verified: false.into(),
+        })
     }
 
     /// A storage that is found, or inflated, when it is first read.
-    pub fn lazy(len: u64, crc: Option<u32>, locate: impl Fn() -> Result<Blob> + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { len, crc, place: OnceLock::new(), locate: Some(Box::new(locate)), verified: false.into() })
+    pub fn lazy(
+        len: u64,
+        crc: Option<u32>,
+        locate: impl Fn() -> Result<Blob> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            len,
+            crc,
+            place: OnceLock::new(),
+            locate: Some(Box::new(locate)),
+            verified: false.into(),
+        })
     }
 
     pub fn blob(&self) -> Result<&Blob> {
-        let locate = || self.locate.as_ref().expect("a storage has a place or a way to find it")();
-        self.place.get_or_init(locate).as_ref().map_err(Clone::clone)
+        let locate = || {
+            self.locate
+                .as_ref()
+                .expect("a storage has a place or a way to find it")()
+        };
+        self.place
+            .get_or_init(locate)
+            .as_ref()
+            .map_err(Clone::clone)
     }
 
     /// Whether an earlier read has checked every byte.
@@ -45,7 +68,9 @@ impl Storage {
 
     /// Compares pieces that cover the storage, in order, with its recorded CRC.
     pub fn verify(&self, pieces: &[Checksummed]) -> Result<()> {
-        let crcs = pieces.iter().map(|piece| Hasher::new_with_initial_len(piece.crc, piece.len));
+        let crcs = pieces
+            .iter()
+            .map(|piece| Hasher::new_with_initial_len(piece.crc, piece.len));
         let whole = crcs.reduce(|mut whole, piece| {
             whole.combine(&piece);
             whole
@@ -58,7 +83,11 @@ impl Storage {
 
 impl Checksummed {
     pub fn new(start: u64, bytes: &[u8]) -> Self {
-        Self { start, len: bytes.len() as u64, crc: crc32fast::hash(bytes) }
+        Self {
+            start,
+            len: bytes.len() as u64,
+            crc: crc32fast::hash(bytes),
+        }
     }
 }
 

@@ -31,10 +31,15 @@ pub fn for_each_window<const N: usize>(
     progress: Option<&Progress>,
     visit: impl Fn(usize, Range<usize>, [&[u8]; N]) -> Result<()> + Sync,
 ) -> Result<()> {
-    let total: u64 = lanes.iter().map(|lane| lane.tensors[0].0.count() as u64).sum();
+    let total: u64 = lanes
+        .iter()
+        .map(|lane| lane.tensors[0].0.count() as u64)
+        .sum();
     let windows = lanes.iter().enumerate().flat_map(|(number, lane)| {
         let (count, step) = (lane.tensors[0].0.count(), lane.window_len());
-        (0..count.max(1)).step_by(step).map(move |start| (number, start..count.min(start + step)))
+        (0..count.max(1))
+            .step_by(step)
+            .map(move |start| (number, start..count.min(start + step)))
     });
     let queue = Mutex::new((windows, 0, Ok(())));
     Reader::run(|reader| {
@@ -43,11 +48,15 @@ pub fn for_each_window<const N: usize>(
                 bail!(Interrupted, "interrupted");
             }
             // With several sources, they would take turns to push each other out.
-            let are_small = N == 1 && batch.iter().all(|(number, _)| lanes[*number].tensors[0].0.is_small());
+            let are_small = N == 1
+                && batch
+                    .iter()
+                    .all(|(number, _)| lanes[*number].tensors[0].0.is_small());
             let read = |(number, range): (usize, Range<usize>)| {
                 let lane = &lanes[number];
                 let visit = &mut |bytes: [&[u8]; N]| visit(number, range.clone(), bytes);
-                lane.read(reader.context(lane.key), &range, [&[]; N], 0, visit).map_err(|error| error.within(lane.key))
+                lane.read(reader.context(lane.key), &range, [&[]; N], 0, visit)
+                    .map_err(|error| error.within(lane.key))
             };
             input::reading_ahead(are_small, || batch.into_iter().try_for_each(read))
         };
@@ -75,7 +84,9 @@ pub fn for_each_window<const N: usize>(
         if total < 1 << 18 && lanes.len() < 256 {
             work();
         } else {
-            (0..rayon::current_num_threads().min(MOST_WORKERS)).into_par_iter().for_each(|_| work());
+            (0..rayon::current_num_threads().min(MOST_WORKERS))
+                .into_par_iter()
+                .for_each(|_| work());
         }
         lock(&queue).2.clone()
     })
@@ -83,9 +94,21 @@ pub fn for_each_window<const N: usize>(
 
 impl<const N: usize> Lane<'_, N> {
     fn window_len(&self) -> usize {
-        let is_plain = self.tensors.iter().all(|(tensor, _)| tensor.layout.is_contiguous());
-        let width = self.tensors.iter().map(|(_, dtype)| dtype.size()).max().unwrap_or(1);
-        (if is_plain { WINDOW_BYTES } else { STRIDED_WINDOW_BYTES }) / width
+        let is_plain = self
+            .tensors
+            .iter()
+            .all(|(tensor, _)| tensor.layout.is_contiguous());
+        let width = self
+            .tensors
+            .iter()
+            .map(|(_, dtype)| dtype.size())
+            .max()
+            .unwrap_or(1);
+        (if is_plain {
+            WINDOW_BYTES
+        } else {
+            STRIDED_WINDOW_BYTES
+        }) / width
     }
 
     /// Reads the tensors from number `next` on, each into scratch memory that lasts until `visit` returns.
@@ -97,7 +120,9 @@ impl<const N: usize> Lane<'_, N> {
         next: usize,
         visit: &mut dyn FnMut([&[u8]; N]) -> Result<()>,
     ) -> Result<()> {
-        let Some(&(tensor, dtype)) = self.tensors.get(next) else { return visit(filled) };
+        let Some(&(tensor, dtype)) = self.tensors.get(next) else {
+            return visit(filled);
+        };
         context.with_scratch(range.len() * dtype.size(), |bytes| {
             context.read(tensor, range.start, dtype, bytes)?;
             let mut filled = filled;

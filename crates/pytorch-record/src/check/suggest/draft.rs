@@ -27,7 +27,12 @@ pub struct Draft<'a> {
 impl Draft<'_> {
     fn add(&mut self, rules: Vec<Rule>) -> Option<()> {
         if !rules.is_empty() {
-            self.table.apply(&Compiled::all(rules.clone()).ok()?, &self.record.remapper.stored).ok()?;
+            self.table
+                .apply(
+                    &Compiled::all(rules.clone()).ok()?,
+                    &self.record.remapper.stored,
+                )
+                .ok()?;
             self.rules.extend(rules);
         }
         Some(())
@@ -35,7 +40,10 @@ impl Draft<'_> {
 
     fn add_for_keys(&mut self, keys: &[&str], action: Action) -> Option<()> {
         self.add(
-            key_patterns(keys, &self.table).into_iter().map(|pattern| Rule::new(pattern, action.clone())).collect(),
+            key_patterns(keys, &self.table)
+                .into_iter()
+                .map(|pattern| Rule::new(pattern, action.clone()))
+                .collect(),
         )
     }
 
@@ -47,7 +55,9 @@ impl Draft<'_> {
             is_linear: true,
         };
         let is_allowed = |entry: &&crate::remap::Entry| {
-            self.record.rules_that(|action| *action == Action::AllowUnused).any(|rule| rule.is_match(&entry.key))
+            self.record
+                .rules_that(|action| *action == Action::AllowUnused)
+                .any(|rule| rule.is_match(&entry.key))
         };
         let in_parts: HashSet<_> = self
             .table
@@ -57,7 +67,11 @@ impl Draft<'_> {
             .map(|part| part.module)
             .collect();
         let is_in_parts = |entry: &&crate::remap::Entry| {
-            !in_parts.is_empty() && entry.key.match_indices('.').any(|(dot, _)| in_parts.contains(&entry.key[..dot]))
+            !in_parts.is_empty()
+                && entry
+                    .key
+                    .match_indices('.')
+                    .any(|(dot, _)| in_parts.contains(&entry.key[..dot]))
         };
         modules::gather(
             &self
@@ -80,27 +94,48 @@ impl Draft<'_> {
             sources = self.modules();
         }
         let pairing = pairing::pair(&sources, &targets);
-        let pairs: Vec<_> =
-            pairing.pairs.iter().map(|&(source, target)| (&sources[source], &targets[target])).collect();
-        let moves: Vec<_> = pairs.iter().flat_map(|(source, target)| source.moves_to(target)).collect();
+        let pairs: Vec<_> = pairing
+            .pairs
+            .iter()
+            .map(|&(source, target)| (&sources[source], &targets[target]))
+            .collect();
+        let moves: Vec<_> = pairs
+            .iter()
+            .flat_map(|(source, target)| source.moves_to(target))
+            .collect();
         let wanted_keys: HashSet<&str> = wanted.iter().map(|named| &*named.key).collect();
         let before = self.keys();
         self.rename_in_fewest_rules(&moves, &wanted_keys)?;
-        let renamed: HashMap<&str, &str> =
-            before.iter().map(|key| &**key).zip(self.table.keys()).filter(|_| !pairing.doubts.is_empty()).collect();
+        let renamed: HashMap<&str, &str> = before
+            .iter()
+            .map(|key| &**key)
+            .zip(self.table.keys())
+            .filter(|_| !pairing.doubts.is_empty())
+            .collect();
         for doubt in pairing.doubts.iter().take(MOST_CHOICES) {
             let answer = |candidate: &Vec<usize>| {
                 let moves = candidate
                     .iter()
                     .zip(&doubt.targets)
                     .flat_map(|(&source, &target)| sources[source].moves_to(&targets[target]));
-                rewrite::exact_renames(&moves.map(|(from, to)| (renamed[from], to)).collect::<Vec<_>>())
+                rewrite::exact_renames(
+                    &moves
+                        .map(|(from, to)| (renamed[from], to))
+                        .collect::<Vec<_>>(),
+                )
             };
-            let question =
-                format!("which of these fills {}?", targets[doubt.targets[0]].family_name(doubt.targets.len()));
+            let question = format!(
+                "which of these fills {}?",
+                targets[doubt.targets[0]].family_name(doubt.targets.len())
+            );
             choices.push(Choice {
                 question,
-                answers: doubt.candidates.iter().map(answer).filter(|rules| rules.len() <= 8).collect(),
+                answers: doubt
+                    .candidates
+                    .iter()
+                    .map(answer)
+                    .filter(|rules| rules.len() <= 8)
+                    .collect(),
             });
         }
         choices.retain(|choice| !choice.answers.is_empty());
@@ -114,8 +149,12 @@ impl Draft<'_> {
     fn rename_in_fewest_rules(&mut self, moves: &[Move<'_>], wanted: &HashSet<&str>) -> Option<()> {
         let keys = self.keys();
         let direct = rewrite::renames(moves, &keys, wanted);
-        let count = direct.as_ref().map_or(usize::MAX, |direct| direct.rules.len());
-        let stepwise = (count > FEW_RULES).then(|| self.clone().rename_in_two_steps(moves, wanted)).flatten();
+        let count = direct
+            .as_ref()
+            .map_or(usize::MAX, |direct| direct.rules.len());
+        let stepwise = (count > FEW_RULES)
+            .then(|| self.clone().rename_in_two_steps(moves, wanted))
+            .flatten();
         match stepwise.filter(|stepwise| stepwise.rules.len() - self.rules.len() < count) {
             Some(shorter) => *self = shorter,
             None => self.rename(&direct?, &keys)?,
@@ -129,31 +168,45 @@ impl Draft<'_> {
             [old, new] => [new, &from[old.len()..]].concat(),
         };
         let first: Vec<_> = moves.iter().map(|step| (step.0, halfway(step))).collect();
-        let second: Vec<_> =
-            first.iter().zip(moves).map(|((_, halfway), (_, to))| (halfway.as_str(), to.clone())).collect();
+        let second: Vec<_> = first
+            .iter()
+            .zip(moves)
+            .map(|((_, halfway), (_, to))| (halfway.as_str(), to.clone()))
+            .collect();
         for moves in [&first, &second] {
             let keys = self.keys();
             // After a move that was left out, the second step would take another tensor.
-            let renames = rewrite::renames(moves, &keys, wanted).filter(|renames| renames.count() == moves.len())?;
+            let renames = rewrite::renames(moves, &keys, wanted)
+                .filter(|renames| renames.count() == moves.len())?;
             self.rename(&renames, &keys)?;
         }
         Some(self)
     }
 
     fn keys(&self) -> Vec<Arc<str>> {
-        self.table.entries.iter().map(|entry| entry.key.clone()).collect()
+        self.table
+            .entries
+            .iter()
+            .map(|entry| entry.key.clone())
+            .collect()
     }
 
     /// Applies the rules to the table, whose keys are `keys`, and checks where every one ends.
     fn rename(&mut self, renames: &Renames<'_>, keys: &[Arc<str>]) -> Option<()> {
         self.add(renames.rules.clone())?;
-        keys.par_iter().zip(&self.table.entries).all(|(key, entry)| renames.accepts(key, &entry.key)).then_some(())
+        keys.par_iter()
+            .zip(&self.table.entries)
+            .all(|(key, entry)| renames.accepts(key, &entry.key))
+            .then_some(())
     }
 
     fn transpose(&mut self, pairs: &[(&Module, &Module)]) -> Option<()> {
         let is_transposed = |(source, target): &(&Module, &Module)| source.shape != target.shape;
-        let classes: HashSet<_> =
-            pairs.iter().filter(|pair| is_transposed(pair)).map(|(source, _)| source.last_name()).collect();
+        let classes: HashSet<_> = pairs
+            .iter()
+            .filter(|pair| is_transposed(pair))
+            .map(|(source, _)| source.last_name())
+            .collect();
         // A square weight shows nothing, unless layers of its own name elsewhere are transposed.
         let follows = |(source, target): &(&Module, &Module)| {
             target.is_linear
@@ -161,23 +214,46 @@ impl Draft<'_> {
                 && !text::is_index(source.last_name())
                 && classes.contains(source.last_name())
         };
-        let is_open = |key: &&str| self.table.get(key).is_some_and(|entry| !entry.marks.has_stated_layout);
-        let certain = pairs.iter().filter(|pair| is_transposed(pair)).map(|(_, target)| target.weight_key());
+        let is_open = |key: &&str| {
+            self.table
+                .get(key)
+                .is_some_and(|entry| !entry.marks.has_stated_layout)
+        };
+        let certain = pairs
+            .iter()
+            .filter(|pair| is_transposed(pair))
+            .map(|(_, target)| target.weight_key());
         let keys: Vec<_> = certain
-            .chain(pairs.iter().filter(|pair| follows(pair)).map(|(_, target)| target.weight_key()).filter(is_open))
+            .chain(
+                pairs
+                    .iter()
+                    .filter(|pair| follows(pair))
+                    .map(|(_, target)| target.weight_key())
+                    .filter(is_open),
+            )
             .collect();
         self.add_for_keys(&keys, Action::Transpose)
     }
 
     /// An output head that the file lacks shares the token embedding.
-    fn tie(&mut self, sources: &[Module], targets: &[Module], pairs: &[(usize, usize)]) -> Option<Vec<Choice>> {
+    fn tie(
+        &mut self,
+        sources: &[Module],
+        targets: &[Module],
+        pairs: &[(usize, usize)],
+    ) -> Option<Vec<Choice>> {
         let mut choices = Vec::new();
-        let (paired_sources, paired_targets): (HashSet<usize>, HashSet<usize>) = pairs.iter().copied().unzip();
+        let (paired_sources, paired_targets): (HashSet<usize>, HashSet<usize>) =
+            pairs.iter().copied().unzip();
         let unpaired = |modules: &'_ [Module], paired: &HashSet<usize>| {
-            (0..modules.len()).filter(|number| !paired.contains(number)).collect::<Vec<_>>()
+            (0..modules.len())
+                .filter(|number| !paired.contains(number))
+                .collect::<Vec<_>>()
         };
-        let spare: HashSet<_> =
-            unpaired(sources, &paired_sources).into_iter().map(|source| sources[source].signature).collect();
+        let spare: HashSet<_> = unpaired(sources, &paired_sources)
+            .into_iter()
+            .map(|source| sources[source].signature)
+            .collect();
         let is_head = |head: &&Module| {
             head.shape.len() == 2
                 && !head.is_square()
@@ -193,7 +269,9 @@ impl Draft<'_> {
         {
             let is_embedding = |&&(source, target): &&(usize, usize)| {
                 targets[target].shape == head.shape
-                    && [&sources[source], &targets[target]].iter().any(|module| words::is_token_embedding(&module.path))
+                    && [&sources[source], &targets[target]]
+                        .iter()
+                        .any(|module| words::is_token_embedding(&module.path))
             };
             let embeddings: Vec<_> = pairs
                 .iter()
@@ -204,11 +282,17 @@ impl Draft<'_> {
             let tie = |key: &&str| {
                 vec![Rule::new(
                     format!("^{}$", escape_pattern(key)),
-                    Action::Tie { to: escape_replacement(head.weight_key()) },
+                    Action::Tie {
+                        to: escape_replacement(head.weight_key()),
+                    },
                 )]
             };
             // An adapter may have trained the embedding apart from the head.
-            let is_adapted = |key: &str| self.table.get(key).is_some_and(|entry| entry.steps.contains(&Step::Lora));
+            let is_adapted = |key: &str| {
+                self.table
+                    .get(key)
+                    .is_some_and(|entry| entry.steps.contains(&Step::Lora))
+            };
             match &embeddings[..] {
                 [] => {}
                 [only] if !is_adapted(only) => self.add(tie(only))?,

@@ -46,12 +46,17 @@ pub struct Group {
 }
 
 pub fn families(modules: &[Module]) -> Vec<Family> {
-    let by_name = text::group_by(0..modules.len(), |&module| (&modules[module].name.template, modules[module].kind));
+    let by_name = text::group_by(0..modules.len(), |&module| {
+        (&modules[module].name.template, modules[module].kind)
+    });
     let family = |mut members: Vec<usize>| {
         members.sort_by_key(|&module| &modules[module].name.numbers);
         let name = &modules[members[0]].name;
         let values = |place: usize| {
-            let mut values: Vec<_> = members.iter().map(|&module| modules[module].name.numbers[place]).collect();
+            let mut values: Vec<_> = members
+                .iter()
+                .map(|&module| modules[module].name.numbers[place])
+                .collect();
             values.sort_unstable();
             values.dedup();
             values
@@ -60,7 +65,12 @@ pub fn families(modules: &[Module]) -> Vec<Family> {
             &name.fill(str::to_owned, |place| name.numbers[place].to_string()),
             modules[members[0]].shape.len() == 2,
         );
-        Family { values: (0..name.numbers.len()).map(values).collect(), words, turn: None, members }
+        Family {
+            values: (0..name.numbers.len()).map(values).collect(),
+            words,
+            turn: None,
+            members,
+        }
     };
     let mut families: Vec<_> = by_name.into_iter().map(family).collect();
     read_neighbours(modules, &mut families);
@@ -70,31 +80,58 @@ pub fn families(modules: &[Module]) -> Vec<Family> {
 /// Some words mean one thing or another by what else their block holds.
 fn read_neighbours(modules: &[Module], families: &mut [Family]) {
     let first = |family: &Family| &modules[family.members[0]];
-    let parent = |family: &Family| (text::split_leaf(&first(family).name.template).0, first(family).signature);
-    let gated: HashSet<_> = families.iter().filter(|family| family.words.has("gate")).map(parent).collect();
+    let parent = |family: &Family| {
+        (
+            text::split_leaf(&first(family).name.template).0,
+            first(family).signature,
+        )
+    };
+    let gated: HashSet<_> = families
+        .iter()
+        .filter(|family| family.words.has("gate"))
+        .map(parent)
+        .collect();
     // Beside a gate, `up` is not the first of two layers, and another model's `inner` may be either.
-    for family in families.iter_mut().filter(|family| family.words.has("up") && gated.contains(&parent(family))) {
+    for family in families
+        .iter_mut()
+        .filter(|family| family.words.has("up") && gated.contains(&parent(family)))
+    {
         family.words.replace("up", "gated up");
         family.words.place = None;
     }
     let block = |family: &Family| {
         let template = first(family).name.template.as_str();
-        template.rfind(".\0.").map_or(text::split_leaf(template).0, |at| &template[..at])
+        template
+            .rfind(".\0.")
+            .map_or(text::split_leaf(template).0, |at| &template[..at])
     };
-    let norms = families.iter_mut().filter(|family| first(family).shape.len() == 1 && family.words.is_block_norm());
+    let norms = families
+        .iter_mut()
+        .filter(|family| first(family).shape.len() == 1 && family.words.is_block_norm());
     for mut norms in text::group_by(norms, |family| block(family)) {
         let all = norms.len();
         norms.retain(|family| family.words.norm_time().is_some());
         norms.sort_by_key(|family| family.words.norm_time());
-        let times: Vec<_> = norms.iter().filter_map(|family| family.words.norm_time()).collect();
+        let times: Vec<_> = norms
+            .iter()
+            .filter_map(|family| family.words.norm_time())
+            .collect();
         if times.len() < 2 || times.windows(2).any(|pair| pair[0] == pair[1]) {
             continue;
         }
         for (rank, family) in norms.iter_mut().enumerate() {
-            family.turn =
-                (times.len() == all).then_some(Ordinal { rank, count: all, index: None, inner: 0, ends_word: false });
+            family.turn = (times.len() == all).then_some(Ordinal {
+                rank,
+                count: all,
+                index: None,
+                inner: 0,
+                ends_word: false,
+            });
             // Of two norms, the one after attention is the feed-forward's.
-            if matches!(times[..], [0..=10, 11..=u8::MAX]) && all < 4 && first(family).name.template.contains(".\0.") {
+            if matches!(times[..], [0..=10, 11..=u8::MAX])
+                && all < 4
+                && first(family).name.template.contains(".\0.")
+            {
                 family.words.set_sublayer(rank == 0);
             }
         }
@@ -105,14 +142,30 @@ impl Family {
     /// The free members as one group, and cut by shape and by every few of their numbers. With `reversals`, also with the
     /// outermost counter running backwards, as the decoders of some autoencoders have it.
     pub fn groups(&self, modules: &[Module], is_free: &[bool], reversals: bool) -> Vec<Group> {
-        let free: Vec<_> = self.members.iter().copied().filter(|&module| is_free[module]).collect();
-        let varying: Vec<_> = (0..self.values.len()).filter(|&place| self.values[place].len() > 1).collect();
+        let free: Vec<_> = self
+            .members
+            .iter()
+            .copied()
+            .filter(|&module| is_free[module])
+            .collect();
+        let varying: Vec<_> = (0..self.values.len())
+            .filter(|&place| self.values[place].len() > 1)
+            .collect();
         let naming = &varying[varying.len().saturating_sub(MOST_NAMING_NUMBERS)..];
         let mut groups = Vec::new();
         for subset in 0..1usize << naming.len() {
-            let places: Vec<_> =
-                naming.iter().enumerate().filter(|(bit, _)| subset >> bit & 1 == 1).map(|(_, &place)| place).collect();
-            if places.iter().map(|&place| self.values[place].len()).fold(1, usize::saturating_mul) > MOST_GROUPS {
+            let places: Vec<_> = naming
+                .iter()
+                .enumerate()
+                .filter(|(bit, _)| subset >> bit & 1 == 1)
+                .map(|(_, &place)| place)
+                .collect();
+            if places
+                .iter()
+                .map(|&place| self.values[place].len())
+                .fold(1, usize::saturating_mul)
+                > MOST_GROUPS
+            {
                 continue;
             }
             let shared = |&module: &usize| {
@@ -122,24 +175,44 @@ impl Family {
                     .collect::<smallvec::SmallVec<[u32; 4]>>()
             };
             for members in text::group_by(free.iter().copied(), shared) {
-                let ordinals =
-                    places.iter().filter_map(|&place| self.ordinal(&modules[members[0]].name, place)).collect();
+                let ordinals = places
+                    .iter()
+                    .filter_map(|&place| self.ordinal(&modules[members[0]].name, place))
+                    .collect();
                 groups.push(Group::new(modules, members, ordinals));
             }
         }
-        let by_shape =
-            text::group_by(free.iter().copied(), |&module| (modules[module].signature, modules[module].bias_len));
-        groups.extend(by_shape.into_iter().take(MOST_GROUPS).map(|members| Group::new(modules, members, Vec::new())));
+        let by_shape = text::group_by(free.iter().copied(), |&module| {
+            (modules[module].signature, modules[module].bias_len)
+        });
+        groups.extend(
+            by_shape
+                .into_iter()
+                .take(MOST_GROUPS)
+                .map(|members| Group::new(modules, members, Vec::new())),
+        );
         let mut seen = HashSet::default();
         groups.retain(|group| {
-            seen.insert((group.members[0], group.members[group.members.len() - 1], group.members.len()))
+            seen.insert((
+                group.members[0],
+                group.members[group.members.len() - 1],
+                group.members.len(),
+            ))
         });
         let reverse = |group: &Group| {
-            let (outermost, mut members) = (*varying.first().filter(|_| reversals)?, group.members.clone());
-            members.sort_by_key(|&module| std::cmp::Reverse(modules[module].name.numbers[outermost]));
-            let reversed = Group { is_reversed: true, ..Group::new(modules, members, group.ordinals.clone()) };
-            (reversed.shapes != group.shapes && modules[group.members[0]].name.template.contains(".\0."))
-                .then_some(reversed)
+            let (outermost, mut members) = (
+                *varying.first().filter(|_| reversals)?,
+                group.members.clone(),
+            );
+            members
+                .sort_by_key(|&module| std::cmp::Reverse(modules[module].name.numbers[outermost]));
+            let reversed = Group {
+                is_reversed: true,
+                ..Group::new(modules, members, group.ordinals.clone())
+            };
+            (reversed.shapes != group.shapes
+                && modules[group.members[0]].name.template.contains(".\0."))
+            .then_some(reversed)
         };
         let reversed: Vec<_> = groups.iter().filter_map(reverse).collect();
         groups.extend(reversed);
@@ -158,7 +231,11 @@ impl Family {
 
     /// How many of its numbers vary, from number `place` on.
     pub fn counters_from(&self, place: usize) -> usize {
-        self.values.iter().skip(place).filter(|values| values.len() > 1).count()
+        self.values
+            .iter()
+            .skip(place)
+            .filter(|values| values.len() > 1)
+            .count()
     }
 
     fn ordinal(&self, name: &Numbered, place: usize) -> Option<Ordinal> {
@@ -183,8 +260,15 @@ impl Family {
 impl Group {
     fn new(modules: &[Module], members: Vec<usize>, ordinals: Vec<Ordinal>) -> Self {
         let mut hasher = foldhash::quality::FixedState::default().build_hasher();
-        members.iter().for_each(|&module| hasher.write_u64(modules[module].signature));
-        Self { members, ordinals, shapes: hasher.finish(), is_reversed: false }
+        members
+            .iter()
+            .for_each(|&module| hasher.write_u64(modules[module].signature));
+        Self {
+            members,
+            ordinals,
+            shapes: hasher.finish(),
+            is_reversed: false,
+        }
     }
 }
 
@@ -205,21 +289,28 @@ pub fn comparable(sides: [(&[Module], &[Family], &[bool]); 2]) -> Vec<(usize, us
     let mut add = |[sources, targets]: &[Vec<usize>; 2], limit| {
         let fits = sources.len() * targets.len() <= limit;
         pairs.extend(
-            sources.iter().filter(|_| fits).flat_map(|&source| targets.iter().map(move |&target| (source, target))),
+            sources
+                .iter()
+                .filter(|_| fits)
+                .flat_map(|&source| targets.iter().map(move |&target| (source, target))),
         );
         fits
     };
     for lists in by_signature.values() {
         if !add(lists, MOST_PAIRS) {
             let mut by_word = HashMap::<&str, [Vec<usize>; 2]>::default();
-            for (side, family) in (0..2).flat_map(|side| lists[side].iter().map(move |&family| (side, family))) {
+            for (side, family) in
+                (0..2).flat_map(|side| lists[side].iter().map(move |&family| (side, family)))
+            {
                 sides[side].1[family]
                     .words
                     .ordinary
                     .iter()
                     .for_each(|word| by_word.entry(word).or_default()[side].push(family));
             }
-            by_word.values().for_each(|lists| _ = add(lists, MOST_PAIRS_FOR_A_WORD));
+            by_word
+                .values()
+                .for_each(|lists| _ = add(lists, MOST_PAIRS_FOR_A_WORD));
         }
     }
     pairs.sort_unstable();

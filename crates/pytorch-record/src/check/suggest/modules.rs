@@ -9,12 +9,35 @@ use crate::text::{self, Numbered};
 
 /// The ends of keys, by the part they play in their module.
 const LEAVES: &[(Leaf, &[&str])] = &[
-    (Leaf::Other, &[".parametrizations.weight.original0", ".weight_g", ".num_batches_tracked"]),
-    (Leaf::Direction, &[".parametrizations.weight.original1", ".weight_v"]),
-    (Leaf::Weight, &[".weight", ".gamma", ".scale", ".kernel", ".alpha", "_proj_weight"]),
+    (
+        Leaf::Other,
+        &[
+            ".parametrizations.weight.original0",
+            ".weight_g",
+            ".num_batches_tracked",
+        ],
+    ),
+    (
+        Leaf::Direction,
+        &[".parametrizations.weight.original1", ".weight_v"],
+    ),
+    (
+        Leaf::Weight,
+        &[
+            ".weight",
+            ".gamma",
+            ".scale",
+            ".kernel",
+            ".alpha",
+            "_proj_weight",
+        ],
+    ),
     (Leaf::Bias, &[".bias", ".beta", ".shift", "_proj_bias"]),
     (Leaf::Mean, &[".running_mean", ".moving_mean", ".mean"]),
-    (Leaf::Variance, &[".running_var", ".moving_variance", ".var", ".variance"]),
+    (
+        Leaf::Variance,
+        &[".running_var", ".moving_variance", ".var", ".variance"],
+    ),
 ];
 
 /// Names whose numbers or words mean something else than they seem to.
@@ -65,17 +88,29 @@ pub struct Module {
 }
 
 fn take_apart(key: &str) -> (&str, Leaf) {
-    let mut ends = LEAVES.iter().flat_map(|(leaf, ends)| ends.iter().map(move |end| (*leaf, *end)));
+    let mut ends = LEAVES
+        .iter()
+        .flat_map(|(leaf, ends)| ends.iter().map(move |end| (*leaf, *end)));
     let found = ends.find_map(|(leaf, end)| {
         let path = key.strip_suffix(end).or((key == &end[1..]).then_some(""))?;
-        Some((if end.starts_with('_') { key.get(..path.len() + "_proj".len())? } else { path }, leaf))
+        Some((
+            if end.starts_with('_') {
+                key.get(..path.len() + "_proj".len())?
+            } else {
+                path
+            },
+            leaf,
+        ))
     });
     found.unwrap_or((key, Leaf::Weight))
 }
 
 pub fn gather(keys: &[Named]) -> Vec<Module> {
     let mut modules = Vec::new();
-    for mut group in text::group_by(keys.iter().map(|named| (take_apart(&named.key), named)), |((path, _), _)| *path) {
+    for mut group in text::group_by(
+        keys.iter().map(|named| (take_apart(&named.key), named)),
+        |((path, _), _)| *path,
+    ) {
         group.sort_by_key(|((_, leaf), named)| (*leaf, !named.key.ends_with("weight")));
         let (path, mut previous) = (group[0].0.0, None);
         // A second tensor in one role, such as a scale beside a weight, stands alone.
@@ -84,7 +119,11 @@ pub fn gather(keys: &[Named]) -> Vec<Module> {
             .map(|((_, leaf), named)| (leaf, named))
             .partition(|(leaf, _)| previous.replace(*leaf) != Some(*leaf) || *leaf == Leaf::Other);
         modules.push(Module::new(path, &own));
-        modules.extend(apart.into_iter().map(|(_, named)| Module::new(&named.key, &[(Leaf::Weight, named)])));
+        modules.extend(
+            apart
+                .into_iter()
+                .map(|(_, named)| Module::new(&named.key, &[(Leaf::Weight, named)])),
+        );
     }
     modules
 }
@@ -98,7 +137,11 @@ impl Module {
         if dims.len() == 2 {
             dims.sort_unstable();
         }
-        let mut name = main.meaning.as_deref().map_or(path, |meaning| take_apart(meaning).0).to_owned();
+        let mut name = main
+            .meaning
+            .as_deref()
+            .map_or(path, |meaning| take_apart(meaning).0)
+            .to_owned();
         // A lone `gamma` or `bias` says more than the path before it.
         if leaves.len() == 1 && main.key != path && !main.key.ends_with("weight") {
             name = text::child_key(&name, text::split_leaf(&main.key).1);
@@ -108,8 +151,15 @@ impl Module {
                 name = name.replace(numbered, worded);
             }
         }
-        let mut leaves: Vec<_> = leaves.iter().map(|(leaf, named)| (*leaf, named.key.clone())).collect();
-        leaves[0].0 = if main_leaf == Leaf::Bias { Leaf::Weight } else { main_leaf };
+        let mut leaves: Vec<_> = leaves
+            .iter()
+            .map(|(leaf, named)| (*leaf, named.key.clone()))
+            .collect();
+        leaves[0].0 = if main_leaf == Leaf::Bias {
+            Leaf::Weight
+        } else {
+            main_leaf
+        };
         Self {
             path: path.into(),
             name: Numbered::new(&name),
@@ -136,13 +186,22 @@ impl Module {
 
     /// Its path, standing for `count` modules like it.
     pub fn family_name(&self, count: usize) -> String {
-        if count == 1 { self.path.clone() } else { format!("{} and the {} like it", self.path, count - 1) }
+        if count == 1 {
+            self.path.clone()
+        } else {
+            format!("{} and the {} like it", self.path, count - 1)
+        }
     }
 
     /// Whether this source module can fill `target`, transposed if need be.
     pub fn suits(&self, target: &Self) -> bool {
-        let biases_agree = self.bias_len.zip(target.bias_len).is_none_or(|(own, other)| own == other);
-        self.signature == target.signature && biases_agree && (self.shape == target.shape || target.is_linear)
+        let biases_agree = self
+            .bias_len
+            .zip(target.bias_len)
+            .is_none_or(|(own, other)| own == other);
+        self.signature == target.signature
+            && biases_agree
+            && (self.shape == target.shape || target.is_linear)
     }
 
     /// Each key, and what it becomes if this module fills `target`. Keys that the target lacks go along.
@@ -153,8 +212,16 @@ impl Module {
                 .iter()
                 .find(|(other, _)| other == leaf && *leaf != Leaf::Other)
                 .map(|(_, key)| key.clone());
-            let along = || text::child_key(&target.path, key[self.path.len()..].trim_start_matches(['.', '_']));
-            Some((key.as_str(), twin.or_else(|| (target.weight_key() != target.path).then(along))?))
+            let along = || {
+                text::child_key(
+                    &target.path,
+                    key[self.path.len()..].trim_start_matches(['.', '_']),
+                )
+            };
+            Some((
+                key.as_str(),
+                twin.or_else(|| (target.weight_key() != target.path).then(along))?,
+            ))
         })
     }
 }
@@ -163,7 +230,8 @@ impl Module {
 /// model says which it is; a saved one does not, and then only the source's names can.
 pub fn read_burn_norms(sources: &[Module], targets: &mut [Module]) {
     let mentions = |words: &[&str]| {
-        let in_block = |module: &&Module| module.shape.len() == 1 && !module.name.numbers.is_empty();
+        let in_block =
+            |module: &&Module| module.shape.len() == 1 && !module.name.numbers.is_empty();
         sources
             .iter()
             .filter(in_block)
@@ -176,15 +244,31 @@ pub fn read_burn_norms(sources: &[Module], targets: &mut [Module]) {
             .filter(|module| module.last_name().starts_with("norm_"))
             .for_each(|module| module.name = Numbered::new(&module.path));
     }
-    let layers = targets.iter().filter_map(|module| module.path.strip_suffix("pwff.linear_inner"));
+    let layers = targets
+        .iter()
+        .filter_map(|module| module.path.strip_suffix("pwff.linear_inner"));
     let mut norms: HashMap<String, usize> = layers.map(|layer| (layer.to_owned(), 2)).collect();
     targets
         .iter()
         .filter_map(|module| module.path.strip_suffix("norm_3"))
-        .for_each(|layer| norms.get_mut(layer).into_iter().for_each(|count| *count = 3));
-    let (is_pre_norm, is_post_norm) = (mentions(&["input_", "before", "pre_"]), mentions(&["output"]));
-    for module in targets.iter_mut().filter(|module| module.name.template.ends_with("norm_\0")) {
-        let Some((layer, count)) = module.path.rsplit_once("norm_").and_then(|(layer, _)| norms.get_key_value(layer))
+        .for_each(|layer| {
+            norms
+                .get_mut(layer)
+                .into_iter()
+                .for_each(|count| *count = 3)
+        });
+    let (is_pre_norm, is_post_norm) = (
+        mentions(&["input_", "before", "pre_"]),
+        mentions(&["output"]),
+    );
+    for module in targets
+        .iter_mut()
+        .filter(|module| module.name.template.ends_with("norm_\0"))
+    {
+        let Some((layer, count)) = module
+            .path
+            .rsplit_once("norm_")
+            .and_then(|(layer, _)| norms.get_key_value(layer))
         else {
             continue;
         };

@@ -44,11 +44,17 @@ struct Pairer<'a> {
 }
 
 pub fn pair(sources: &[Module], targets: &[Module]) -> Pairing {
-    let side =
-        |modules| Side { modules, families: groups::families(modules), is_free: vec![true; <[Module]>::len(modules)] };
+    let side = |modules| Side {
+        modules,
+        families: groups::families(modules),
+        is_free: vec![true; <[Module]>::len(modules)],
+    };
     let (source_side, target_side) = rayon::join(|| side(sources), || side(targets));
-    let mut pairer =
-        Pairer { sides: [source_side, target_side], trees: Trees::new(sources, targets), pairs: Vec::new() };
+    let mut pairer = Pairer {
+        sides: [source_side, target_side],
+        trees: Trees::new(sources, targets),
+        pairs: Vec::new(),
+    };
     pairer.pair_equal_paths();
     let mut doubts = Vec::new();
     for _ in 0..MOST_ROUNDS {
@@ -58,7 +64,10 @@ pub fn pair(sources: &[Module], targets: &[Module]) -> Pairing {
             break;
         }
     }
-    Pairing { pairs: pairer.pairs, doubts }
+    Pairing {
+        pairs: pairer.pairs,
+        doubts,
+    }
 }
 
 impl Pairer<'_> {
@@ -72,26 +81,42 @@ impl Pairer<'_> {
     /// on the other side could take.
     fn pair_equal_paths(&mut self) {
         let [sources, targets] = [0, 1].map(|side| self.sides[side].modules);
-        let by_path: HashMap<&str, usize> = targets.iter().map(|target| target.path.as_str()).zip(0..).collect();
+        let by_path: HashMap<&str, usize> = targets
+            .iter()
+            .map(|target| target.path.as_str())
+            .zip(0..)
+            .collect();
         let twin = |source: usize| {
             by_path
                 .get(sources[source].path.as_str())
                 .copied()
                 .filter(|&target| sources[source].suits(&targets[target]))
         };
-        let equal: Vec<_> = (0..sources.len()).filter_map(|source| Some((source, twin(source)?))).collect();
-        let (equal_sources, equal_targets): (HashSet<_>, HashSet<_>) = equal.iter().copied().unzip();
+        let equal: Vec<_> = (0..sources.len())
+            .filter_map(|source| Some((source, twin(source)?)))
+            .collect();
+        let (equal_sources, equal_targets): (HashSet<_>, HashSet<_>) =
+            equal.iter().copied().unzip();
         let leftovers = |modules: &'_ [Module], equal: &HashSet<usize>| {
-            (0..modules.len()).filter(|module| !equal.contains(module)).collect::<Vec<_>>()
+            (0..modules.len())
+                .filter(|module| !equal.contains(module))
+                .collect::<Vec<_>>()
         };
-        let left = [(sources, leftovers(sources, &equal_sources)), (targets, leftovers(targets, &equal_targets))];
-        let signatures = left
-            .each_ref()
-            .map(|(modules, left)| left.iter().map(|&module| modules[module].signature).collect::<HashSet<_>>());
+        let left = [
+            (sources, leftovers(sources, &equal_sources)),
+            (targets, leftovers(targets, &equal_targets)),
+        ];
+        let signatures = left.each_ref().map(|(modules, left)| {
+            left.iter()
+                .map(|&module| modules[module].signature)
+                .collect::<HashSet<_>>()
+        });
         let mut shifted = HashSet::default();
         for ((modules, left), other) in left.iter().zip(signatures.iter().rev()) {
-            let contested =
-                left.iter().map(|&module| &modules[module]).filter(|module| other.contains(&module.signature));
+            let contested = left
+                .iter()
+                .map(|&module| &modules[module])
+                .filter(|module| other.contains(&module.signature));
             shifted.extend(contested.map(|module| (&module.name.template, module.kind)));
         }
         for (source, target) in equal {
@@ -106,32 +131,64 @@ impl Pairer<'_> {
     /// Pairs what is clear, and returns what is not.
     fn round(&mut self) -> Vec<Doubt> {
         let groups = [0, 1].map(|side| {
-            let Side { modules, families, is_free } = &self.sides[side];
-            families.iter().map(|family| family.groups(modules, is_free, side == 0)).collect::<Vec<_>>()
+            let Side {
+                modules,
+                families,
+                is_free,
+            } = &self.sides[side];
+            families
+                .iter()
+                .map(|family| family.groups(modules, is_free, side == 0))
+                .collect::<Vec<_>>()
         });
-        let Some(candidates) = self.candidates(&groups) else { return Vec::new() };
-        let contest = Contest::new(&candidates, self.sides.each_ref().map(|side| side.modules.len()));
+        let Some(candidates) = self.candidates(&groups) else {
+            return Vec::new();
+        };
+        let contest = Contest::new(
+            &candidates,
+            self.sides.each_ref().map(|side| side.modules.len()),
+        );
         let mut winners = contest.winners();
         // Long runs of varied shapes are the surest, and decide which blocks belong together.
-        winners
-            .sort_by_cached_key(|winner| Reverse((winner.members[0].len(), self.distinct_shapes(winner.members[0]))));
+        winners.sort_by_cached_key(|winner| {
+            Reverse((
+                winner.members[0].len(),
+                self.distinct_shapes(winner.members[0]),
+            ))
+        });
         for Candidate { members, .. } in winners {
-            let is_free = (0..2).all(|side| members[side].iter().all(|&module| self.sides[side].is_free[module]));
+            let is_free = (0..2).all(|side| {
+                members[side]
+                    .iter()
+                    .all(|&module| self.sides[side].is_free[module])
+            });
             if is_free && !self.are_apart(*members) {
-                members[0].iter().zip(members[1]).for_each(|(&source, &target)| self.link(source, target));
+                members[0]
+                    .iter()
+                    .zip(members[1])
+                    .for_each(|(&source, &target)| self.link(source, target));
             }
         }
         contest.doubts()
     }
 
     fn distinct_shapes(&self, sources: &[usize]) -> usize {
-        sources.iter().map(|&source| self.sides[0].modules[source].signature).collect::<HashSet<_>>().len()
+        sources
+            .iter()
+            .map(|&source| self.sides[0].modules[source].signature)
+            .collect::<HashSet<_>>()
+            .len()
     }
 
     /// Whether a pairing would part siblings, or cross blocks that are paired otherwise, without shapes that prove it.
     fn are_apart(&self, [sources, targets]: [&[usize]; 2]) -> bool {
-        let mut sample = sources.iter().zip(targets).step_by(sources.len().div_ceil(64));
-        sample.clone().any(|(&source, &target)| self.trees.would_tear_siblings(source, target))
+        let mut sample = sources
+            .iter()
+            .zip(targets)
+            .step_by(sources.len().div_ceil(64));
+        sample
+            .clone()
+            .any(|(&source, &target)| self.trees.would_tear_siblings(source, target))
             || sample.any(|(&source, &target)| self.trees.are_apart(source, target))
                 && (sources.len() == 1 || self.distinct_shapes(sources) < sources.len())
     }
@@ -148,9 +205,11 @@ impl Pairer<'_> {
                 .for_each(|(module, _)| *surplus.entry(module.signature).or_default() += sign);
         }
         let (mut candidates, mut budget) = (Vec::new(), MOST_CANDIDATE_MEMBERS);
-        for (source, target) in
-            groups::comparable(self.sides.each_ref().map(|side| (side.modules, &side.families[..], &side.is_free[..])))
-        {
+        for (source, target) in groups::comparable(
+            self.sides
+                .each_ref()
+                .map(|side| (side.modules, &side.families[..], &side.is_free[..])),
+        ) {
             let families = [&sources.families[source], &targets.families[target]];
             let likeness = families[0].words.likeness(&families[1].words);
             let mut by_size: Vec<_> = groups[0][source].iter().collect();
@@ -184,10 +243,12 @@ impl Pairer<'_> {
     ) -> Option<Candidate<'a>> {
         let members = groups.map(|group| &group.members[..]);
         let modules = || {
-            members[0]
-                .iter()
-                .zip(members[1])
-                .map(|(&source, &target)| (&self.sides[0].modules[source], &self.sides[1].modules[target]))
+            members[0].iter().zip(members[1]).map(|(&source, &target)| {
+                (
+                    &self.sides[0].modules[source],
+                    &self.sides[1].modules[target],
+                )
+            })
         };
         if members[0].len() != members[1].len()
             || !modules().all(|(source, target)| source.suits(target))
@@ -196,7 +257,8 @@ impl Pairer<'_> {
             return None;
         }
         let last = members[0].len() - 1;
-        let neighbours = [0, last].map(|end| self.trees.agreement(members[0][end], members[1][end]));
+        let neighbours =
+            [0, last].map(|end| self.trees.agreement(members[0][end], members[1][end]));
         let is_whole = (0..2).all(|side| members[side].len() == families[side].members.len());
         let order = order_evidence(families, groups, is_balanced);
         let when = |condition: bool, weight: f32| if condition { weight } else { 0.0 };
@@ -206,7 +268,8 @@ impl Pairer<'_> {
             + when(last > 0, SAME_COUNT + when(is_whole, SAME_COUNT))
             - when(groups[0].is_reversed, REVERSED)
             - when(
-                modules().any(|(source, target)| source.bias_len.is_some() != target.bias_len.is_some()),
+                modules()
+                    .any(|(source, target)| source.bias_len.is_some() != target.bias_len.is_some()),
                 OTHER_BIAS,
             )
             - when(
@@ -216,8 +279,10 @@ impl Pairer<'_> {
                 UNPROVEN_TRANSPOSITION,
             );
         // Blocks of unequal number pair up only by their indices.
-        let is_unordered = !is_balanced && order == 0.0 && groups.iter().any(|group| !group.ordinals.is_empty());
-        let [own_level, other_level] = [0, 1].map(|side| families[side].is_in_blocks(self.sides[side].modules));
+        let is_unordered =
+            !is_balanced && order == 0.0 && groups.iter().any(|group| !group.ordinals.is_empty());
+        let [own_level, other_level] =
+            [0, 1].map(|side| families[side].is_in_blocks(self.sides[side].modules));
         Some(Candidate {
             members,
             score: score + when(own_level == other_level, SAME_LEVEL),
@@ -234,7 +299,13 @@ impl Pairer<'_> {
 fn order_evidence(families: [&Family; 2], groups: [&Group; 2], is_balanced: bool) -> f32 {
     let sign = |agrees: bool| if agrees { 1.0 } else { -1.0 };
     let [own, other] = groups.map(|group| &group.ordinals[..]);
-    let only = |ordinals: &[Ordinal]| if let [ordinal] = ordinals { Some(*ordinal) } else { None };
+    let only = |ordinals: &[Ordinal]| {
+        if let [ordinal] = ordinals {
+            Some(*ordinal)
+        } else {
+            None
+        }
+    };
     let turns = (families[0].turn, families[1].turn);
     if let (Some(a), Some(b)) = (turns.0.or(only(own)), turns.1.or(only(other)))
         && turns != (None, None)
@@ -246,7 +317,8 @@ fn order_evidence(families: [&Family; 2], groups: [&Group; 2], is_balanced: bool
     if !own.is_empty() && own.len() == other.len() {
         let pairs = || own.iter().zip(other);
         let is_comparable = |(a, b): (&Ordinal, &Ordinal)| {
-            a.inner == b.inner && (a.count == b.count || !is_balanced && a.index.and(b.index).is_some())
+            a.inner == b.inner
+                && (a.count == b.count || !is_balanced && a.index.and(b.index).is_some())
         };
         return if pairs().all(is_comparable) {
             SAME_PLACE * sign(pairs().all(|(a, b)| a.rank == b.rank))
@@ -257,7 +329,13 @@ fn order_evidence(families: [&Family; 2], groups: [&Group; 2], is_balanced: bool
     // A word stands best for a number at the same depth among the counters.
     let weigh = |side: usize, place: Place| {
         let inner = families[side].counters_from(families[side].words.numbers_before_place);
-        let rank = |ordinal: &Ordinal| if let Place::Nth(rank) = place { rank } else { ordinal.count - 1 };
+        let rank = |ordinal: &Ordinal| {
+            if let Place::Nth(rank) = place {
+                rank
+            } else {
+                ordinal.count - 1
+            }
+        };
         match only(&groups[1 - side].ordinals)
             .filter(|ordinal| groups[side].ordinals.is_empty() && ordinal.rank == rank(ordinal))
         {

@@ -32,7 +32,11 @@ impl Tree {
         let mut is_indexed = Vec::new();
         let mut ancestors = Vec::with_capacity(modules.len());
         for module in modules {
-            let parents = module.path.rmatch_indices('.').map(|(dot, _)| &module.path[..dot]).chain([""]);
+            let parents = module
+                .path
+                .rmatch_indices('.')
+                .map(|(dot, _)| &module.path[..dot])
+                .chain([""]);
             let node = |path| {
                 *nodes.entry(path).or_insert_with(|| {
                     is_indexed.push(<str>::ends_with(path, |c: char| c.is_ascii_digit()));
@@ -52,22 +56,34 @@ impl Tree {
 
     /// The nearest ancestor with a pair below it.
     fn anchor(&self, module: usize, must_be_settled: bool) -> Option<u32> {
-        let is_anchor =
-            |&node: &u32| self.pairs_below[node as usize] > 0 && (self.is_settled[node as usize] || !must_be_settled);
+        let is_anchor = |&node: &u32| {
+            self.pairs_below[node as usize] > 0
+                && (self.is_settled[node as usize] || !must_be_settled)
+        };
         self.ancestors[module].iter().copied().find(is_anchor)
     }
 }
 
 impl Trees {
     pub fn new(sources: &[Module], targets: &[Module]) -> Self {
-        Self { sides: [Tree::new(sources), Tree::new(targets)], shared: HashMap::default() }
+        Self {
+            sides: [Tree::new(sources), Tree::new(targets)],
+            shared: HashMap::default(),
+        }
     }
 
     pub fn link(&mut self, source: usize, target: usize) {
-        let is_in_block =
-            |tree: &Tree, module: usize| tree.ancestors[module].iter().any(|&node| tree.is_indexed[node as usize]);
+        let is_in_block = |tree: &Tree, module: usize| {
+            tree.ancestors[module]
+                .iter()
+                .any(|&node| tree.is_indexed[node as usize])
+        };
         let settles = is_in_block(&self.sides[0], source) && is_in_block(&self.sides[1], target);
-        for (tree, (module, partner)) in self.sides.iter_mut().zip([(source, target), (target, source)]) {
+        for (tree, (module, partner)) in self
+            .sides
+            .iter_mut()
+            .zip([(source, target), (target, source)])
+        {
             tree.partners[tree.ancestors[module][0] as usize].get_or_insert(partner);
             for node in tree.ancestors[module].iter().map(|&node| node as usize) {
                 tree.pairs_below[node] += 1;
@@ -77,22 +93,28 @@ impl Trees {
         for &above_source in &self.sides[0].ancestors[source] {
             self.sides[1].ancestors[target]
                 .iter()
-                .for_each(|&above_target| *self.shared.entry((above_source, above_target)).or_default() += 1);
+                .for_each(|&above_target| {
+                    *self.shared.entry((above_source, above_target)).or_default() += 1
+                });
         }
     }
 
     /// From 0 to 1: how far the two modules' paired neighbours are each other's.
     pub fn agreement(&self, source: usize, target: usize) -> f32 {
-        let Some(anchors) = self.anchors(source, target, false) else { return 0.0 };
+        let Some(anchors) = self.anchors(source, target, false) else {
+            return 0.0;
+        };
         let shared = self.shared.get(&anchors).copied().unwrap_or(0);
-        let either =
-            self.sides[0].pairs_below[anchors.0 as usize] + self.sides[1].pairs_below[anchors.1 as usize] - shared;
+        let either = self.sides[0].pairs_below[anchors.0 as usize]
+            + self.sides[1].pairs_below[anchors.1 as usize]
+            - shared;
         shared as f32 / either as f32
     }
 
     /// Whether the two lie in numbered blocks that have been paired with others.
     pub fn are_apart(&self, source: usize, target: usize) -> bool {
-        self.anchors(source, target, true).is_some_and(|anchors| !self.shared.contains_key(&anchors))
+        self.anchors(source, target, true)
+            .is_some_and(|anchors| !self.shared.contains_key(&anchors))
     }
 
     /// Whether each has a sibling that is paired into another branch than the other's.
@@ -110,6 +132,8 @@ impl Trees {
     }
 
     fn anchors(&self, source: usize, target: usize, must_be_settled: bool) -> Option<(u32, u32)> {
-        self.sides[0].anchor(source, must_be_settled).zip(self.sides[1].anchor(target, must_be_settled))
+        self.sides[0]
+            .anchor(source, must_be_settled)
+            .zip(self.sides[1].anchor(target, must_be_settled))
     }
 }

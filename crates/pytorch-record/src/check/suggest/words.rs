@@ -26,15 +26,24 @@ const MEANINGS: &[(&str, &str)] = &[
     ("gate", "gate gating"),
     ("up", "up inner intermediate wi"),
     ("down", "down outer"),
-    ("attention", "attn att attention mha sa mhsa msa selfattn selfattention crossattn crossattention xattn"),
+    (
+        "attention",
+        "attn att attention mha sa mhsa msa selfattn selfattention crossattn crossattention xattn",
+    ),
     ("cross", "cross crossattn crossattention xattn"),
     ("ffn", "ffn ff ffw mlp pwff feedforward intermediate"),
-    ("norm", "norm ln bn gn layernorm layrnorm rmsnorm batchnorm groupnorm instancenorm normalization normalize rms"),
+    (
+        "norm",
+        "norm ln bn gn layernorm layrnorm rmsnorm batchnorm groupnorm instancenorm normalization normalize rms",
+    ),
     ("embedding", "embed emb embd embedding embedder wte wpe"),
     ("token", "token tok word wte vocab shared"),
     ("position", "pos position positional wpe"),
     ("type", "type segment seg"),
-    ("head", "head lm classifier logit score unembed prediction predictor"),
+    (
+        "head",
+        "head lm classifier logit score unembed prediction predictor",
+    ),
     ("class", "cls class"),
     ("mask", "mask"),
     ("pad", "pad padding"),
@@ -45,7 +54,10 @@ const MEANINGS: &[(&str, &str)] = &[
     ("depthwise", "dw dwconv depthwise"),
     ("pointwise", "pw pwconv pointwise"),
     ("shortcut", "shortcut skip residual downsample identity"),
-    ("downsample", "downsample downsampler downsampling reduction"),
+    (
+        "downsample",
+        "downsample downsampler downsampling reduction",
+    ),
     ("upsample", "upsample upsampler upsampling"),
     ("encoder", "encoder enc"),
     ("decoder", "decoder dec"),
@@ -65,7 +77,13 @@ const GENERIC_WORDS: &str = "model module net network backbone transformer layer
                              linear lin dense fc to c w self orig mod base main";
 
 /// Meanings that follow from others. Sharing one is no further evidence, but they can contradict each other.
-const IMPLIED: [&str; 5] = ["self attention", "first half", "second half", "early norm", "late norm"];
+const IMPLIED: [&str; 5] = [
+    "self attention",
+    "first half",
+    "second half",
+    "early norm",
+    "late norm",
+];
 
 /// A module has at most one meaning of each set, and sharing none costs this much.
 const EXCLUSIVE: &[(&[&str], f32)] = &[
@@ -109,7 +127,9 @@ const PHRASES: &[(&str, &str)] = &[
 static VOCABULARY: LazyLock<HashMap<&str, Vec<&str>>> = LazyLock::new(|| {
     let mut vocabulary = HashMap::<_, Vec<_>>::default();
     for (meaning, spellings) in MEANINGS {
-        spellings.split(' ').for_each(|spelling| vocabulary.entry(spelling).or_default().push(*meaning));
+        spellings
+            .split(' ')
+            .for_each(|spelling| vocabulary.entry(spelling).or_default().push(*meaning));
     }
     vocabulary
 });
@@ -173,10 +193,18 @@ fn tokens(name: &str) -> Vec<String> {
 /// The role in the last segment of a module's path.
 pub fn role(path: &str) -> Option<Role> {
     let words = Words::new(text::split_leaf(path).1);
-    let roles =
-        [("query", Role::Query), ("key", Role::Key), ("value", Role::Value), ("gate", Role::Gate), ("up", Role::Up)];
+    let roles = [
+        ("query", Role::Query),
+        ("key", Role::Key),
+        ("value", Role::Value),
+        ("gate", Role::Gate),
+        ("up", Role::Up),
+    ];
     let mut found = roles.into_iter().filter(|(meaning, _)| words.has(meaning));
-    found.next().filter(|_| found.next().is_none()).map(|(_, role)| role)
+    found
+        .next()
+        .filter(|_| found.next().is_none())
+        .map(|(_, role)| role)
 }
 
 /// The parts that the last segment of a path says are fused, in their order.
@@ -184,10 +212,12 @@ pub fn fused_roles(path: &str) -> &'static [Role] {
     match Words::new(text::split_leaf(path).1) {
         words if words.has("qkv") => &[Role::Query, Role::Key, Role::Value],
         words if words.has("kv") => &[Role::Key, Role::Value],
-        words if words.has("gate") && words.has("up") => match path.rfind("gate") < path.rfind("up") {
-            true => &[Role::Gate, Role::Up],
-            false => &[Role::Up, Role::Gate],
-        },
+        words if words.has("gate") && words.has("up") => {
+            match path.rfind("gate") < path.rfind("up") {
+                true => &[Role::Gate, Role::Up],
+                false => &[Role::Up, Role::Gate],
+            }
+        }
         _ => &[],
     }
 }
@@ -214,7 +244,12 @@ impl Words {
         let segments: Vec<_> = template.split('.').collect();
         let is_index = |segment: &&str| segment.chars().eq([Numbered::HOLE]);
         // An index at the end, as in `to_out.0`, picks from a Sequential and starts no block.
-        let named = segments.len() - segments.iter().rev().take_while(|segment| is_index(segment)).count();
+        let named = segments.len()
+            - segments
+                .iter()
+                .rev()
+                .take_while(|segment| is_index(segment))
+                .count();
         let first_local = segments[..named].iter().rposition(is_index).unwrap_or(0);
         let first_in_block = segments[..named].iter().position(is_index).unwrap_or(0);
         let (mut words, mut places) = (Self::default(), Vec::new());
@@ -222,36 +257,53 @@ impl Words {
             let is_last = number + 1 >= named;
             let tokens = tokens(segment);
             // `image_to_token` and `token_to_image` have the same words.
-            words
-                .ordinary
-                .extend(tokens.array_windows().filter(|[_, word, _]| word == "to").map(|phrase| phrase.join(" ")));
+            words.ordinary.extend(
+                tokens
+                    .array_windows()
+                    .filter(|[_, word, _]| word == "to")
+                    .map(|phrase| phrase.join(" ")),
+            );
             for token in tokens {
-                let names_a_half =
-                    (token == "up" || token == "down") && !(is_matrix && is_last) || number < first_in_block;
+                let names_a_half = (token == "up" || token == "down") && !(is_matrix && is_last)
+                    || number < first_in_block;
                 let read = |&meaning: &&'static str| match meaning {
                     "in" | "down" if names_a_half => "descending",
                     "out" | "up" if names_a_half => "ascending",
                     _ => meaning,
                 };
-                let meanings: Vec<_> = VOCABULARY.get(&*token).into_iter().flatten().map(read).collect();
+                let meanings: Vec<_> = VOCABULARY
+                    .get(&*token)
+                    .into_iter()
+                    .flatten()
+                    .map(read)
+                    .collect();
                 if number >= first_local {
                     words.local.extend(&meanings);
                     if let Some(place) = place(&token, &meanings) {
                         places.push(place);
-                        words.numbers_before_place = segments[..number].concat().matches(Numbered::HOLE).count();
+                        words.numbers_before_place =
+                            segments[..number].concat().matches(Numbered::HOLE).count();
                     }
                 }
                 if GENERIC_WORDS.split_whitespace().any(|word| word == token) {
                     words.generic.push(token);
                 } else if meanings.is_empty() {
-                    words.has_unknown_local_word |= if first_local > 0 { number >= first_local } else { is_last };
+                    words.has_unknown_local_word |= if first_local > 0 {
+                        number >= first_local
+                    } else {
+                        is_last
+                    };
                     words.ordinary.push(token);
                 }
                 words.meanings.extend(meanings);
             }
         }
         places.dedup();
-        words.place = if let [place] = places[..] { Some(place) } else { None };
+        words.place = if let [place] = places[..] {
+            Some(place)
+        } else {
+            None
+        };
         if words.has("ffn") && !words.has("norm") {
             words.replace("out", "down");
             words.replace("in", "up");
@@ -264,7 +316,12 @@ impl Words {
             matches!(time, Some(0..=10)),
             matches!(time, Some(29..)),
         ];
-        words.meanings.extend(IMPLIED.into_iter().zip(implied).filter_map(|(meaning, holds)| holds.then_some(meaning)));
+        words.meanings.extend(
+            IMPLIED
+                .into_iter()
+                .zip(implied)
+                .filter_map(|(meaning, holds)| holds.then_some(meaning)),
+        );
         words.meanings.sort_unstable();
         words.meanings.dedup();
         for list in [&mut words.ordinary, &mut words.generic] {
@@ -279,26 +336,39 @@ impl Words {
     }
 
     pub fn replace(&mut self, meaning: &str, other: &'static str) {
-        self.meanings.iter_mut().filter(|own| **own == meaning).for_each(|own| *own = other);
+        self.meanings
+            .iter_mut()
+            .filter(|own| **own == meaning)
+            .for_each(|own| *own = other);
     }
 
     /// Says which of two sublayers a norm serves, whatever its name suggested.
     pub fn set_sublayer(&mut self, is_attention: bool) {
         self.meanings.retain(|meaning| {
-            !(["attention", "self attention", "ffn"].contains(meaning) || is_attention && *meaning == "out")
+            !(["attention", "self attention", "ffn"].contains(meaning)
+                || is_attention && *meaning == "out")
         });
-        self.meanings.extend(if is_attention { &["attention", "self attention"][..] } else { &["ffn"] });
+        self.meanings.extend(if is_attention {
+            &["attention", "self attention"][..]
+        } else {
+            &["ffn"]
+        });
         self.place = None;
     }
 
     pub fn is_block_norm(&self) -> bool {
-        self.local.contains(&"norm") && !["query", "key", "value"].iter().any(|role| self.local.contains(role))
+        self.local.contains(&"norm")
+            && !["query", "key", "value"]
+                .iter()
+                .any(|role| self.local.contains(role))
     }
 
     /// When a norm runs within its block, by its name. Attention is at 10, cross-attention at 20, the feed-forward at 30.
     pub fn norm_time(&self) -> Option<u8> {
         let has = |meaning: &str| self.local.contains(&meaning);
-        let sublayer = [("cross", 20), ("ffn", 30), ("attention", 10)].into_iter().find(|(meaning, _)| has(meaning));
+        let sublayer = [("cross", 20), ("ffn", 30), ("attention", 10)]
+            .into_iter()
+            .find(|(meaning, _)| has(meaning));
         Some(match (sublayer, has("pre") || has("in"), has("post")) {
             (Some((_, time)), before, after) => time - u8::from(before) + u8::from(after),
             // An unknown word may be the name of a sublayer.
@@ -313,24 +383,41 @@ impl Words {
     /// The evidence that two names stand for one module: what they share, and what contradicts it. Words that only one
     /// has count for nothing, or the shortest name would win every doubt.
     pub fn likeness(&self, other: &Self) -> f32 {
-        let shared = |own: &[String], others: &[String]| own.iter().filter(|word| others.contains(word)).count() as f32;
+        let shared = |own: &[String], others: &[String]| {
+            own.iter().filter(|word| others.contains(word)).count() as f32
+        };
         let abbreviates = |a: &String, b: &String| {
-            a != b && a.len().min(b.len()) >= 3 && (a.starts_with(b.as_str()) || b.starts_with(a.as_str()))
+            a != b
+                && a.len().min(b.len()) >= 3
+                && (a.starts_with(b.as_str()) || b.starts_with(a.as_str()))
         };
-        let abbreviated = self
-            .ordinary
-            .iter()
-            .filter(|word| !other.ordinary.contains(word) && other.ordinary.iter().any(|long| abbreviates(word, long)));
+        let abbreviated = self.ordinary.iter().filter(|word| {
+            !other.ordinary.contains(word)
+                && other.ordinary.iter().any(|long| abbreviates(word, long))
+        });
         let contradicts = |(set, _): &&(&[&str], f32)| {
-            let (own, others) =
-                (set.iter().any(|meaning| self.has(meaning)), set.iter().any(|meaning| other.has(meaning)));
-            own && others && !set.iter().any(|meaning| self.has(meaning) && other.has(meaning))
+            let (own, others) = (
+                set.iter().any(|meaning| self.has(meaning)),
+                set.iter().any(|meaning| other.has(meaning)),
+            );
+            own && others
+                && !set
+                    .iter()
+                    .any(|meaning| self.has(meaning) && other.has(meaning))
         };
-        ROLE * self.meanings.iter().filter(|meaning| !IMPLIED.contains(meaning) && other.has(meaning)).count() as f32
+        ROLE * self
+            .meanings
+            .iter()
+            .filter(|meaning| !IMPLIED.contains(meaning) && other.has(meaning))
+            .count() as f32
             + ORDINARY * shared(&self.ordinary, &other.ordinary)
             + ABBREVIATION * abbreviated.count() as f32
             + (GENERIC * shared(&self.generic, &other.generic)).min(MOST_GENERIC)
-            - EXCLUSIVE.iter().filter(contradicts).map(|(_, cost)| cost).sum::<f32>()
+            - EXCLUSIVE
+                .iter()
+                .filter(contradicts)
+                .map(|(_, cost)| cost)
+                .sum::<f32>()
     }
 }
 

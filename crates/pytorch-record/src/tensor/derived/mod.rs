@@ -37,25 +37,43 @@ fn derive(
 /// The same values in C order, as `dtype`.
 pub fn copied(tensor: &Tensor, dtype: DType) -> Tensor {
     let inner = tensor.clone();
-    derive(tensor, dtype, move |start, out, context| context.read(&inner, start, dtype, out))
+    derive(tensor, dtype, move |start, out, context| {
+        context.read(&inner, start, dtype, out)
+    })
 }
 
 pub fn cast_to(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     cast::check(tensor.dtype, dtype)?;
-    Ok(if dtype == tensor.dtype { tensor.clone() } else { copied(tensor, dtype) })
+    Ok(if dtype == tensor.dtype {
+        tensor.clone()
+    } else {
+        copied(tensor, dtype)
+    })
 }
 
 pub fn constant(value: f32, shape: &[usize]) -> Result<Tensor> {
     let scalar = Tensor::from_blob(Blob::memory(Arc::new(value.to_le_bytes())), DType::F32, &[])?;
-    Ok(scalar.with_layout(Layout { shape: shape.into(), strides: smallvec::smallvec![0; shape.len()], offset: 0 }))
+    Ok(scalar.with_layout(Layout {
+        shape: shape.into(),
+        strides: smallvec::smallvec![0; shape.len()],
+        offset: 0,
+    }))
 }
 
 /// A tensor whose description is found when it is first read.
-pub fn deferred(dtype: DType, shape: &[usize], open: impl Fn() -> Result<Tensor> + Send + Sync + 'static) -> Tensor {
+pub fn deferred(
+    dtype: DType,
+    shape: &[usize],
+    open: impl Fn() -> Result<Tensor> + Send + Sync + 'static,
+) -> Tensor {
     let inner = Lazy::new(open);
-    Tensor::derived(dtype, shape, move |start, out: &mut [u8], context: Context<'_>| {
-        context.read(inner.get()?, start, dtype, out)
-    })
+    Tensor::derived(
+        dtype,
+        shape,
+        move |start, out: &mut [u8], context: Context<'_>| {
+            context.read(inner.get()?, start, dtype, out)
+        },
+    )
 }
 
 /// A change to the stored bits of each element.
@@ -67,21 +85,30 @@ pub enum Fixup {
 }
 
 pub fn fixed_up(tensor: &Tensor, fixup: Fixup) -> Tensor {
-    let (inner, dtype, width) = (tensor.clone(), tensor.dtype, tensor.dtype.component().size());
+    let (inner, dtype, width) = (
+        tensor.clone(),
+        tensor.dtype,
+        tensor.dtype.component().size(),
+    );
     derive(tensor, dtype, move |start, out, context| {
         context.read(&inner, start, dtype, out)?;
         let numbers = out.chunks_exact_mut(width);
         match (fixup, dtype.kind()) {
             (Fixup::SwapBytes, _) => numbers.for_each(<[u8]>::reverse),
-            (Fixup::Conjugate, Kind::Complex) => {
-                numbers.skip(1).step_by(2).for_each(|number| number[width - 1] ^= 0x80)
-            }
+            (Fixup::Conjugate, Kind::Complex) => numbers
+                .skip(1)
+                .step_by(2)
+                .for_each(|number| number[width - 1] ^= 0x80),
             (Fixup::Conjugate, _) => {}
-            (Fixup::Negate, Kind::Float | Kind::Complex) => numbers.for_each(|number| number[width - 1] ^= 0x80),
+            (Fixup::Negate, Kind::Float | Kind::Complex) => {
+                numbers.for_each(|number| number[width - 1] ^= 0x80)
+            }
             (Fixup::Negate, _) => numbers.for_each(|number| {
                 let mut wide = [0; 8];
                 wide[..width].copy_from_slice(number);
-                number.copy_from_slice(&u64::from_le_bytes(wide).wrapping_neg().to_le_bytes()[..width]);
+                number.copy_from_slice(
+                    &u64::from_le_bytes(wide).wrapping_neg().to_le_bytes()[..width],
+                );
             }),
         }
         Ok(())
@@ -95,7 +122,12 @@ pub fn agreeing(first: &Tensor, second: &Tensor, claim: String) -> Result<Tensor
     }
     let (dtype, shape) = (first.dtype, first.shape());
     if (dtype, shape) != (second.dtype, second.shape()) {
-        bail!(Misfit, "{claim}, but one is {shape:?} {dtype} and the other {:?} {}", second.shape(), second.dtype);
+        bail!(
+            Misfit,
+            "{claim}, but one is {shape:?} {dtype} and the other {:?} {}",
+            second.shape(),
+            second.dtype
+        );
     }
     let (one, other) = (first.clone(), second.clone());
     Ok(derive(first, dtype, move |start, out, context| {
@@ -103,8 +135,13 @@ pub fn agreeing(first: &Tensor, second: &Tensor, claim: String) -> Result<Tensor
         context.with_scratch(out.len(), |twin| {
             context.read(&other, start, dtype, twin)?;
             if out != twin {
-                let position = start + out.iter().zip(twin).take_while(|(a, b)| a == b).count() / dtype.size();
-                bail!(Misfit, "{claim}, but their stored values differ at {:?}", coordinates(one.shape(), position));
+                let position =
+                    start + out.iter().zip(twin).take_while(|(a, b)| a == b).count() / dtype.size();
+                bail!(
+                    Misfit,
+                    "{claim}, but their stored values differ at {:?}",
+                    coordinates(one.shape(), position)
+                );
             }
             Ok(())
         })
@@ -119,11 +156,17 @@ struct Lazy<T> {
 
 impl<T> Lazy<T> {
     fn new(make: impl Fn() -> Result<T> + Send + Sync + 'static) -> Self {
-        Self { value: OnceLock::new(), make: Box::new(make) }
+        Self {
+            value: OnceLock::new(),
+            make: Box::new(make),
+        }
     }
 
     fn get(&self) -> Result<&T> {
-        self.value.get_or_init(&self.make).as_ref().map_err(Clone::clone)
+        self.value
+            .get_or_init(&self.make)
+            .as_ref()
+            .map_err(Clone::clone)
     }
 }
 
@@ -145,10 +188,20 @@ fn map_rows(
         context.read(source, start, source.dtype, stored)?;
         let (mut stage, mut done) = ([0f64; cast::STAGE], 0);
         while done < count {
-            let len = (count - done).min(cast::STAGE).min(row_len - (start + done) % row_len);
-            cast::widen(source.dtype, &stored[done * width..][..len * width], &mut stage[..len]);
+            let len = (count - done)
+                .min(cast::STAGE)
+                .min(row_len - (start + done) % row_len);
+            cast::widen(
+                source.dtype,
+                &stored[done * width..][..len * width],
+                &mut stage[..len],
+            );
             change(start + done, &mut stage[..len]);
-            cast::narrow(&stage[..len], dtype, &mut out[done * dtype.size()..][..len * dtype.size()])?;
+            cast::narrow(
+                &stage[..len],
+                dtype,
+                &mut out[done * dtype.size()..][..len * dtype.size()],
+            )?;
             done += len;
         }
         Ok(())

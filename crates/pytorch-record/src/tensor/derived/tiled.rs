@@ -18,7 +18,15 @@ pub fn tiled(dtype: DType, shape: &[usize], mut tiles: Vec<(Block, Tensor)>) -> 
     }
     match &tiles[..] {
         [(_, only)] => only.clone(),
-        _ => Tensor::derived(dtype, shape, Tiled { dtype, shape: shape.into(), tiles }),
+        _ => Tensor::derived(
+            dtype,
+            shape,
+            Tiled {
+                dtype,
+                shape: shape.into(),
+                tiles,
+            },
+        ),
     }
 }
 
@@ -30,11 +38,25 @@ pub fn concat(parts: &[Tensor], dim: usize) -> Result<Tensor> {
     let mut tiles = Vec::with_capacity(parts.len());
     for part in parts {
         let agrees = |i| i == dim || part.shape()[i] == shape[i];
-        if part.dtype != first.dtype || part.shape().len() != shape.len() || !(0..shape.len()).all(agrees) {
+        if part.dtype != first.dtype
+            || part.shape().len() != shape.len()
+            || !(0..shape.len()).all(agrees)
+        {
             let (a, b) = (first.shape(), part.shape());
-            bail!(Usage, "{a:?} {} and {b:?} {} cannot be joined along dimension {dim}", first.dtype, part.dtype);
+            bail!(
+                Usage,
+                "{a:?} {} and {b:?} {} cannot be joined along dimension {dim}",
+                first.dtype,
+                part.dtype
+            );
         }
-        tiles.push((Block { corner: corner.clone(), shape: part.layout.shape.clone() }, part.clone()));
+        tiles.push((
+            Block {
+                corner: corner.clone(),
+                shape: part.layout.shape.clone(),
+            },
+            part.clone(),
+        ));
         corner[dim] = corner[dim].saturating_add(part.shape()[dim]);
     }
     shape[dim] = corner[dim];
@@ -46,7 +68,9 @@ impl Derive for Tiled {
     fn fill(&self, start: usize, mut out: &mut [u8], context: Context<'_>) -> Result<()> {
         let width = self.dtype.size();
         for wanted in blocks(&self.shape, start..start + out.len() / width) {
-            let part = out.split_off_mut(..wanted.count() * width).expect("the blocks cover the range exactly");
+            let part = out
+                .split_off_mut(..wanted.count() * width)
+                .expect("the blocks cover the range exactly");
             for (place, tile) in &self.tiles {
                 if let Some(common) = wanted.intersect(place) {
                     let piece = tile.block(&common.relative_to(place));
@@ -70,9 +94,12 @@ pub fn covers_once<'a>(shape: &[usize], blocks: impl Iterator<Item = &'a Block>)
         u128::from(random.hash_one((dim, at, 0))) << 64 | u128::from(random.hash_one((dim, at, 1)))
     };
     let weight = |corner: &[usize], shape: &[usize]| {
-        let sides = (0..shape.len()).map(|dim| h(dim, corner[dim] + shape[dim]).wrapping_sub(h(dim, corner[dim])));
+        let sides = (0..shape.len())
+            .map(|dim| h(dim, corner[dim] + shape[dim]).wrapping_sub(h(dim, corner[dim])));
         sides.fold(1, u128::wrapping_mul)
     };
-    blocks.map(|block| weight(&block.corner, &block.shape)).fold(0, u128::wrapping_add)
+    blocks
+        .map(|block| weight(&block.corner, &block.shape))
+        .fold(0, u128::wrapping_add)
         == weight(&vec![0; shape.len()], shape)
 }

@@ -28,7 +28,8 @@ macro_rules! any_width {
 /// Untouched memory, or an error where `vec![0; len]` would abort.
 pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
     let bytes = (len as u64).saturating_mul(size_of::<T>() as u64);
-    bytemuck::try_zeroed_vec(len).map_err(|()| error!(Limit, "out of memory: cannot allocate {}", byte_size(bytes)))
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| error!(Limit, "out of memory: cannot allocate {}", byte_size(bytes)))
 }
 
 impl Buffer {
@@ -77,11 +78,18 @@ fn advise<T>(memory: &mut [T], will_be_filled: bool) {
     const HUGE_PAGE: usize = 2 << 20;
     const WORTH_A_CALL: usize = 8 * PAGE;
     let range = memory.as_mut_ptr_range();
-    let (start, end) = (range.start.addr().next_multiple_of(PAGE), range.end.addr() / PAGE * PAGE);
+    let (start, end) = (
+        range.start.addr().next_multiple_of(PAGE),
+        range.end.addr() / PAGE * PAGE,
+    );
     let huge_start = start.next_multiple_of(HUGE_PAGE).min(end);
     let huge_end = (end / HUGE_PAGE * HUGE_PAGE).max(huge_start);
     let populate = libc::MADV_POPULATE_WRITE;
-    let parts = [(huge_start, huge_end, libc::MADV_HUGEPAGE), (huge_end, end, populate), (start, huge_start, populate)];
+    let parts = [
+        (huge_start, huge_end, libc::MADV_HUGEPAGE),
+        (huge_end, end, populate),
+        (start, huge_start, populate),
+    ];
     for &(from, to, advice) in &parts[..if will_be_filled { 3 } else { 1 }] {
         if to >= from + WORTH_A_CALL {
             // SAFETY: the range lies within `memory`, and neither advice changes any contents. Failure costs only time.

@@ -39,7 +39,9 @@ pub fn f32_to_f16(source: &[f32], out: &mut [f16]) {
     #[cfg(target_arch = "x86_64")]
     let (source, out) = by_eights(source, out, |eight| {
         // SAFETY: `by_eights` calls this only on a processor with F16C.
-        bytemuck::cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(eight)) })
+        bytemuck::cast(unsafe {
+            _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(bytemuck::cast(eight))
+        })
     });
     out.convert_from_f32_slice(source);
 }
@@ -56,13 +58,21 @@ fn by_eights<'a, S: Copy, T>(
         return (source, out);
     }
     let ((groups, source), (outs, out)) = (source.as_chunks(), out.as_chunks_mut());
-    vectorized(|| outs.iter_mut().zip(groups).for_each(|(out, group)| *out = convert(*group)));
+    vectorized(|| {
+        outs.iter_mut()
+            .zip(groups)
+            .for_each(|(out, group)| *out = convert(*group))
+    });
     (source, out)
 }
 
 /// The side of the square that [`transpose_tile`] moves.
 pub const fn tile_side(width: usize) -> usize {
-    if cfg!(target_arch = "x86_64") { 16 / width } else { 4 }
+    if cfg!(target_arch = "x86_64") {
+        16 / width
+    } else {
+        4
+    }
 }
 
 /// Transposes a square of elements. Strides count bytes.
@@ -121,15 +131,28 @@ pub unsafe fn transpose_tile<const WIDTH: usize>(
 /// As for `copy_nonoverlapping`. [`end_streams`] must run on this thread before anything touches the output.
 #[inline(always)]
 pub unsafe fn stream(source: *const u8, out: *mut u8, len: usize) {
-    let streamed = if cfg!(target_arch = "x86_64") && out.addr().is_multiple_of(64) { len / 64 * 64 } else { 0 };
+    let streamed = if cfg!(target_arch = "x86_64") && out.addr().is_multiple_of(64) {
+        len / 64 * 64
+    } else {
+        0
+    };
     #[cfg(target_arch = "x86_64")]
     for offset in (0..streamed).step_by(16) {
         // SAFETY: the 16 bytes are within `len`, and aligned in the output.
-        unsafe { _mm_stream_si128(out.add(offset).cast(), _mm_loadu_si128(source.add(offset).cast())) }
+        unsafe {
+            _mm_stream_si128(
+                out.add(offset).cast(),
+                _mm_loadu_si128(source.add(offset).cast()),
+            )
+        }
     }
     if streamed < len {
         // SAFETY: the caller vouches for both ranges.
-        unsafe { source.add(streamed).copy_to_nonoverlapping(out.add(streamed), len - streamed) }
+        unsafe {
+            source
+                .add(streamed)
+                .copy_to_nonoverlapping(out.add(streamed), len - streamed)
+        }
     }
 }
 

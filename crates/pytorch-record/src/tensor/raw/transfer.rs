@@ -41,32 +41,63 @@ unsafe impl Send for Transfer<'_> {}
 impl<'a> Transfer<'a> {
     /// Copies `source` to all of `out`, in C order.
     pub fn whole(out: &'a mut [u8], width: usize, source: &Layout) -> Self {
-        Self::new(out, width, &source.shape, &[0; crate::limits::RANK + 4][..source.shape.len()], source)
+        Self::new(
+            out,
+            width,
+            &source.shape,
+            &[0; crate::limits::RANK + 4][..source.shape.len()],
+            source,
+        )
     }
 
     /// Copies `source` to the box at `corner` of `out`, which holds `shape` in C order.
-    pub fn new(out: &'a mut [u8], width: usize, shape: &[usize], corner: &[usize], source: &Layout) -> Self {
-        assert_eq!(shape.iter().try_fold(width, |bytes, &dim| bytes.checked_mul(dim)), Some(out.len()));
+    pub fn new(
+        out: &'a mut [u8],
+        width: usize,
+        shape: &[usize],
+        corner: &[usize],
+        source: &Layout,
+    ) -> Self {
+        assert_eq!(
+            shape
+                .iter()
+                .try_fold(width, |bytes, &dim| bytes.checked_mul(dim)),
+            Some(out.len())
+        );
         let (mut axes, mut stride, mut first) = (Axes::new(), 1, 0);
         for dim in (0..shape.len()).rev() {
             let len = source.shape[dim];
             assert!(corner[dim] <= shape[dim] && len <= shape[dim] - corner[dim]);
             if len != 1 {
-                axes.push(Axis { len, from: source.strides[dim], to: stride });
+                axes.push(Axis {
+                    len,
+                    from: source.strides[dim],
+                    to: stride,
+                });
             }
             first += corner[dim] * stride;
             stride *= shape[dim];
         }
         axes.sort_unstable_by_key(|axis| std::cmp::Reverse((axis.from, axis.to)));
         axes.dedup_by(|inner, outer| {
-            let adjoin = inner.from.checked_mul(inner.len) == Some(outer.from) && inner.to * inner.len == outer.to;
+            let adjoin = inner.from.checked_mul(inner.len) == Some(outer.from)
+                && inner.to * inner.len == outer.to;
             if adjoin {
-                *outer = Axis { len: outer.len * inner.len, ..*inner };
+                *outer = Axis {
+                    len: outer.len * inner.len,
+                    ..*inner
+                };
             }
             adjoin
         });
         let out = out.as_mut_ptr().wrapping_add(first * width);
-        Self { out, width, start: source.offset, axes, output: PhantomData }
+        Self {
+            out,
+            width,
+            start: source.offset,
+            axes,
+            output: PhantomData,
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -80,7 +111,10 @@ impl<'a> Transfer<'a> {
 
     /// How many source elements it takes between two that are neighbours in the output.
     pub fn transposed_row_len(&self) -> usize {
-        self.axes.iter().position(|axis| axis.to == 1).map_or(0, |i| count(&self.axes[i + 1..]))
+        self.axes
+            .iter()
+            .position(|axis| axis.to == 1)
+            .map_or(0, |i| count(&self.axes[i + 1..]))
     }
 
     /// Whether the output is one run that follows the source's order.
@@ -91,15 +125,24 @@ impl<'a> Transfer<'a> {
     /// The source's elements, in its own order.
     pub fn source(&self) -> Layout {
         let (shape, strides) = self.axes.iter().map(|axis| (axis.len, axis.from)).unzip();
-        Layout { shape, strides, offset: self.start }
+        Layout {
+            shape,
+            strides,
+            offset: self.start,
+        }
     }
 
     /// How many outer steps make a part that spans at most `limit` elements, with no gap over `gap`. `None` if the whole
     /// is such a part.
     pub fn steps_to_span(&self, limit: usize, gap: usize) -> Option<usize> {
         let (outer, inner) = self.axes.split_first()?;
-        let has_gap = (0..self.axes.len()).any(|i| self.axes[i].from > span(&self.axes[i + 1..]).saturating_add(gap));
-        let steps = if has_gap || span(inner) > limit { 1 } else { (limit / outer.from.max(count(inner))).max(1) };
+        let has_gap = (0..self.axes.len())
+            .any(|i| self.axes[i].from > span(&self.axes[i + 1..]).saturating_add(gap));
+        let steps = if has_gap || span(inner) > limit {
+            1
+        } else {
+            (limit / outer.from.max(count(inner))).max(1)
+        };
         (steps < outer.len).then_some(steps)
     }
 
@@ -119,17 +162,32 @@ impl<'a> Transfer<'a> {
     /// Outer steps to about the middle. Where it can, that is on a multiple of `alignment` in a plain copy's output, and
     /// on a cache line in a transposition's.
     pub fn midpoint(&self, alignment: usize) -> usize {
-        let (outer, alignment) = (self.axes[0], if self.axes.len() == 1 { alignment } else { CACHE_LINE });
-        let aligned = (self.out.addr() + outer.len / 2 * self.width + alignment / 2) / alignment * alignment;
+        let (outer, alignment) = (
+            self.axes[0],
+            if self.axes.len() == 1 {
+                alignment
+            } else {
+                CACHE_LINE
+            },
+        );
+        let aligned =
+            (self.out.addr() + outer.len / 2 * self.width + alignment / 2) / alignment * alignment;
         let steps = aligned.saturating_sub(self.out.addr()) / self.width;
-        if outer.to == 1 && (1..outer.len).contains(&steps) { steps } else { outer.len / 2 }
+        if outer.to == 1 && (1..outer.len).contains(&steps) {
+            steps
+        } else {
+            outer.len / 2
+        }
     }
 
     /// Takes the first `steps` of the outermost axis away.
     pub fn split_off_front(&mut self, steps: usize) -> Self {
         let outer = self.axes[0];
         assert!(0 < steps && steps < outer.len);
-        let mut front = Self { axes: self.axes.clone(), ..*self };
+        let mut front = Self {
+            axes: self.axes.clone(),
+            ..*self
+        };
         self.out = self.out.wrapping_add(steps * outer.to * self.width);
         self.start += steps * outer.from;
         for (part, len) in [(&mut front, steps), (self, outer.len - steps)] {
@@ -161,7 +219,11 @@ impl<'a> Transfer<'a> {
         assert!(self.count() > 0 && self.span().checked_mul(width) == Some(source.len()));
         // The innermost loop follows the source, and the one around it the output.
         let mut axes = self.axes.clone();
-        let unit = Axis { len: 1, from: 0, to: 0 };
+        let unit = Axis {
+            len: 1,
+            from: 0,
+            to: 0,
+        };
         let along = axes.pop().unwrap_or(unit);
         let nearest = (0..axes.len()).min_by_key(|&i| axes[i].to);
         let across = nearest.map_or(unit, |i| axes.remove(i));
@@ -183,13 +245,21 @@ fn count(axes: &[Axis]) -> usize {
 }
 
 fn span(axes: &[Axis]) -> usize {
-    axes.iter().fold(1, |span: usize, axis| span.saturating_add(axis.from.saturating_mul(axis.len - 1)))
+    axes.iter().fold(1, |span: usize, axis| {
+        span.saturating_add(axis.from.saturating_mul(axis.len - 1))
+    })
 }
 
 /// # Safety
 ///
 /// Every element that the axes address must be readable from `source` and writable from `out`.
-unsafe fn copy_planes<const WIDTH: usize>(source: *const u8, out: *mut u8, outer: &[Axis], across: Axis, along: Axis) {
+unsafe fn copy_planes<const WIDTH: usize>(
+    source: *const u8,
+    out: *mut u8,
+    outer: &[Axis],
+    across: Axis,
+    along: Axis,
+) {
     let (source, out) = (source.cast::<[u8; WIDTH]>(), out.cast::<[u8; WIDTH]>());
     // SAFETY: each offset below is an index within an axis times that axis's stride, which the caller vouches for.
     unsafe {
@@ -205,17 +275,29 @@ unsafe fn copy_planes<const WIDTH: usize>(source: *const u8, out: *mut u8, outer
             }
         } else if (along.from, along.to) == (1, 1) {
             for row in 0..across.len {
-                source.add(row * across.from).copy_to_nonoverlapping(out.add(row * across.to), along.len);
+                source
+                    .add(row * across.from)
+                    .copy_to_nonoverlapping(out.add(row * across.to), along.len);
             }
         } else {
             let (tile, strip) = (simd::tile_side(WIDTH), CACHE_LINE / WIDTH);
             let is_transposition = tile > 1 && (along.from, across.to) == (1, 1);
-            let (rows, columns) =
-                if is_transposition { (across.len / tile * tile, along.len / strip * strip) } else { (0, 0) };
+            let (rows, columns) = if is_transposition {
+                (across.len / tile * tile, along.len / strip * strip)
+            } else {
+                (0, 0)
+            };
             let is_large = along.len * along.to * WIDTH >= LARGE_OUTPUT;
             for column in (0..columns).step_by(strip) {
                 let (from, to) = (source.add(column).cast(), out.add(column * along.to).cast());
-                transpose_strip::<WIDTH>(from, across.from * WIDTH, to, along.to * WIDTH, rows, is_large);
+                transpose_strip::<WIDTH>(
+                    from,
+                    across.from * WIDTH,
+                    to,
+                    along.to * WIDTH,
+                    rows,
+                    is_large,
+                );
             }
             if is_large {
                 simd::end_streams();
@@ -258,11 +340,19 @@ unsafe fn transpose_strip<const WIDTH: usize>(
             for row in (0..len).step_by(tile) {
                 for column in (0..columns).step_by(tile) {
                     let from = source.add((first + row) * source_stride + column * WIDTH);
-                    simd::transpose_tile::<WIDTH>(from, source_stride, stage.add(column * RUN + row * WIDTH), RUN);
+                    simd::transpose_tile::<WIDTH>(
+                        from,
+                        source_stride,
+                        stage.add(column * RUN + row * WIDTH),
+                        RUN,
+                    );
                 }
             }
             for column in 0..columns {
-                let (from, to) = (stage.add(column * RUN), out.add(column * out_stride + first * WIDTH));
+                let (from, to) = (
+                    stage.add(column * RUN),
+                    out.add(column * out_stride + first * WIDTH),
+                );
                 if is_large {
                     simd::stream(from, to, len * WIDTH)
                 } else {
