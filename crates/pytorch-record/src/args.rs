@@ -5,11 +5,11 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::page::Output;
-use crate::remap::{Action, Pairing, Rule};
-use crate::source::Location;
+use crate::format::Location;
+use crate::read::stream::Progress;
+use crate::report::page::Output;
+use crate::rewrite::{Action, Pairing, Rule};
 use crate::tensor::DType;
-use crate::tensor::stream::Progress;
 
 /// A source, and the rules that turn its keys and tensors into the model's.
 ///

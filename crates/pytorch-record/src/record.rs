@@ -6,12 +6,13 @@ use std::sync::{Arc, OnceLock};
 
 use crate::args::{LoadArgs, RuleSource};
 use crate::error::{Error, Result, bail, error};
-use crate::page::{Cell, Output, Page};
-use crate::remap::{Adapter, Compiled, Entry, Fp8, Remapper, RulesFile, Table};
-use crate::source::{Folder, Stored, Values};
-use crate::tensor::stats::{Stats, summarize};
-use crate::tensor::stream::Progress;
-use crate::tensor::{Buffer, DType, Reader, Request, Tensor};
+use crate::format::{Folder, Stored, Values};
+use crate::read::stats::{Stats, summarize};
+use crate::read::stream::Progress;
+use crate::read::{Buffer, Reader, Request};
+use crate::report::page::{Cell, Output, Page};
+use crate::rewrite::{Adapter, Compiled, Entry, Fp8, Remapper, RulesFile, Table};
+use crate::tensor::{DType, Tensor};
 use crate::{limits, text};
 
 /// A checkpoint's tensors under their final keys. It holds descriptions only: values are read when a model, a file or a
@@ -146,7 +147,7 @@ impl Record {
 
     /// The tensors whose keys match a regex. It is an error if there are none.
     pub fn tensors_matching(&self, pattern: &str) -> Result<Vec<RecordTensor<'_>>> {
-        let regex = crate::remap::compile_regex(pattern)?;
+        let regex = crate::rewrite::compile_regex(pattern)?;
         let found: Vec<_> = self
             .tensors()
             .filter(|tensor| regex.is_match(tensor.key()))

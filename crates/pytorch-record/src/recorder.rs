@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 use crate::args::LoadArgs;
 use crate::debug::key_table;
 use crate::error::Result;
-use crate::page::Output;
+use crate::format;
 use crate::record::Record;
-use crate::source;
+use crate::report::page::Output;
 
 const DEBUG_VARIABLE: &str = "PYTORCH_RECORD_DEBUG";
 
@@ -33,7 +33,7 @@ impl PyTorchFileRecorder {
     /// where the rules depend on `config.json`; [`Record::file`] does the same for a source that is open.
     pub fn file(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
         let folder = folder.as_ref();
-        let path = source::open_folder(folder)
+        let path = format::open_folder(folder)
             .and_then(|files| files.path(name).map_err(|error| error.within(name)));
         path.map_err(|error| error.within(folder.display()))
     }

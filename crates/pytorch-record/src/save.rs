@@ -8,11 +8,12 @@ use safetensors::tensor::TensorInfo;
 use serde::ser::{SerializeMap, Serializer};
 
 use crate::error::{Result, bail, error};
+use crate::format::{Values, parent_folder};
+use crate::io::write_all_at;
 use crate::limits;
+use crate::read::stream::{Lane, for_each_window};
 use crate::record::Record;
-use crate::source::{Values, parent_folder};
-use crate::tensor::stream::{Lane, for_each_window};
-use crate::tensor::{DType, write_all_at};
+use crate::tensor::DType;
 
 impl Record {
     /// Writes the tensors to a safetensors file, in bounded memory. They keep their dtypes unless

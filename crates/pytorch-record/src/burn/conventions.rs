@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::check::{Caveat, Spelling};
+use crate::plan::{Caveat, Spelling};
 
 use Torch::{Attention, Direction, Gate, Leaf, Name, Norm, Role, Transform};
 

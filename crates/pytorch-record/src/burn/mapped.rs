@@ -10,8 +10,9 @@ use foldhash::HashMap;
 use memmap2::Mmap;
 
 use crate::error::{Result, io_error};
+use crate::io::Input;
 use crate::record::Record;
-use crate::tensor::{DType, Input, Tensor};
+use crate::tensor::{DType, Tensor};
 
 /// The mappings of a load's files. Only the `unsafe` entry point makes one.
 pub struct Mappings(HashMap<usize, bytes::Bytes>);

@@ -15,11 +15,13 @@ use foldhash::{HashMap, HashMapExt};
 use mapped::Mappings;
 use survey::{Survey, survey};
 
-use crate::check::{Fill, Plan, Report};
 use crate::error::{Result, error};
-use crate::page::Render;
+use crate::plan::{Fill, Plan};
+use crate::read::{Reader, Request, batch, with_room};
 use crate::record::Record;
-use crate::tensor::{Dims, Kind, Reader, Request, batch, with_room};
+use crate::report::Report;
+use crate::report::page::Render;
+use crate::tensor::{Dims, Kind};
 
 /// A tensor on its device, as a vector, since ranks are known only while mapping.
 type Flat = Box<dyn Any>;

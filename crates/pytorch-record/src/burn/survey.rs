@@ -6,10 +6,11 @@ use foldhash::HashMap;
 
 use super::conventions::{self, Step};
 use super::tensors::Defaults;
-use crate::check::{Slot, Target};
+use crate::plan::{Slot, Target};
+use crate::read::with_room;
 use crate::record::Record;
-use crate::remap::Action;
-use crate::tensor::{DType, Dims, with_room};
+use crate::rewrite::Action;
+use crate::tensor::{DType, Dims};
 
 pub struct Survey {
     pub target: Target,

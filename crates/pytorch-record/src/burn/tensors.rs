@@ -8,8 +8,10 @@ use burn::tensor::{BoolStore, Bytes, DType as BurnDType, Device, Tensor, TensorD
 
 use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
 use crate::error::{Result, bail, error};
+use crate::io::Blob;
+use crate::read::Buffer;
 use crate::record::RecordTensor;
-use crate::tensor::{Blob, Buffer, DType, Kind};
+use crate::tensor::{DType, Kind};
 
 const DTYPES: [(DType, BurnDType); 14] = [
     (DType::F32, BurnDType::F32),

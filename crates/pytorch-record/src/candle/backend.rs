@@ -9,12 +9,14 @@ use candle_nn::var_builder::SimpleBackend;
 use foldhash::{HashMap, HashSet};
 
 use super::tensors;
-use crate::check::{Checked, FaultKind, Reading, Report, Scope, Slot, Target, fit, is_exempt};
 use crate::error::{Error, Result, error};
-use crate::page::Render;
+use crate::plan::{Checked, Reading, Scope, Slot, Target, fit, is_exempt};
+use crate::read::batch::BATCH_BYTES;
+use crate::read::{Buffer, Reader, Request, lock};
 use crate::record::Record;
-use crate::tensor::batch::BATCH_BYTES;
-use crate::tensor::{Buffer, DType, Layout, Reader, Request, lock};
+use crate::report::page::Render;
+use crate::report::{FaultKind, Report};
+use crate::tensor::{DType, Layout};
 use crate::text;
 
 /// What `DataParallel` and `torch.compile` put before every key.

@@ -12,9 +12,10 @@ use candle_nn::VarBuilder;
 use foldhash::HashMapExt;
 
 use crate::error::{Result, bail};
-use crate::page::{Cell, Page};
+use crate::read::{Reader, Request, batch, lock, with_room};
 use crate::record::Record;
-use crate::tensor::{DType, Reader, Request, batch, lock, with_room};
+use crate::report::page::{Cell, Page};
+use crate::tensor::DType;
 
 impl Record {
     /// Reads every tensor. Floats become `dtype`; signed integers become `I64`, since Candle indexes with nothing
@@ -27,7 +28,7 @@ impl Record {
         let float = float_dtype(dtype)?;
         let entries = &self.table.entries;
         self.debug_print(|| {
-            let row = |entry: &crate::remap::Entry| {
+            let row = |entry: &crate::rewrite::Entry| {
                 let (stored, dtype) = (entry.tensor.dtype, tensors::dtype_for(entry, Some(float)));
                 let cast = if stored == dtype {
                     String::new()

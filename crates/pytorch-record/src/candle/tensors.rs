@@ -7,9 +7,11 @@ use half::{bf16, f16};
 
 use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
 use crate::error::{Error, Result, error};
+use crate::io::Blob;
+use crate::read::Buffer;
 use crate::record::RecordTensor;
-use crate::remap::Entry;
-use crate::tensor::{Blob, Buffer, DType, Kind};
+use crate::rewrite::Entry;
+use crate::tensor::{DType, Kind};
 
 /// Runs `$body` with `$t` as the element type of a dtype that both sides have, or gives `$otherwise`.
 macro_rules! for_element_type {

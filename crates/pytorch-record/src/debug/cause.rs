@@ -1,8 +1,9 @@
 //! Guesses at why an activation differs from PyTorch's.
 
 use crate::error::Result;
-use crate::tensor::compare::{Comparison, Pair, Tolerance, compare};
-use crate::tensor::{DType, Reader, Tensor};
+use crate::read::Reader;
+use crate::read::compare::{Comparison, Pair, Tolerance, compare};
+use crate::tensor::{DType, Tensor};
 use crate::text::number;
 
 /// An explanation must leave less than this share of the error.

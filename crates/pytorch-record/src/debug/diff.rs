@@ -3,9 +3,9 @@
 use serde::Serialize;
 
 use crate::error::{Result, bail};
-use crate::page::{Cell, Page, Render, display_as_page};
+use crate::read::compare::{Pair, Tolerance, Worst, comparable, compare};
 use crate::record::{Record, TensorInfo};
-use crate::tensor::compare::{Pair, Tolerance, Worst, comparable, compare};
+use crate::report::page::{Cell, Page, Render, display_as_page};
 use crate::text;
 
 /// How close values must be: `|a - b| <= absolute + relative * |b|`.
@@ -59,7 +59,7 @@ impl Record {
         {
             bail!(Usage, "a tolerance must be zero or more");
         }
-        let info = |entry: &crate::remap::Entry| TensorInfo::new(&entry.key, &entry.tensor);
+        let info = |entry: &crate::rewrite::Entry| TensorInfo::new(&entry.key, &entry.tensor);
         let unmeasured = |a, b| Difference {
             a,
             b,

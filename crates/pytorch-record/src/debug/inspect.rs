@@ -6,10 +6,10 @@ use serde_json::Value as Json;
 use serde_pickle::Value as Plain;
 
 use crate::error::Result;
-use crate::page::{Cell, Page, Render, display_as_page};
+use crate::format::children;
+use crate::read::stats::Stats;
 use crate::record::{Record, TensorInfo};
-use crate::source::children;
-use crate::tensor::stats::Stats;
+use crate::report::page::{Cell, Page, Render, display_as_page};
 use crate::text;
 
 /// Lists and texts are cut to this in the text form. The JSON form has them whole.

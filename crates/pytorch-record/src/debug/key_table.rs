@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
-use crate::page::{Cell, Page};
 use crate::record::{Record, TensorInfo};
-use crate::remap::{Entry, Step};
+use crate::report::page::{Cell, Page};
+use crate::rewrite::{Entry, Step};
 use crate::text;
 
 /// What became of one of the source's tensors: a row of the debug print, as data.
@@ -75,7 +75,7 @@ impl Record {
 
     /// How many keys each rule changed.
     pub fn rule_counts(&self) -> Vec<RuleCount> {
-        let count = |(number, compiled): (usize, &crate::remap::Compiled)| RuleCount {
+        let count = |(number, compiled): (usize, &crate::rewrite::Compiled)| RuleCount {
             rule: compiled.rule.to_string(),
             rounds: self.table.counts.get(number).cloned().unwrap_or_default(),
         };

@@ -10,8 +10,8 @@ mod values;
 
 use std::fmt;
 
-use crate::page::Cell;
-use crate::tensor::stats::Stats;
+use crate::read::stats::Stats;
+use crate::report::page::Cell;
 use crate::text::number;
 
 impl fmt::Display for Stats {

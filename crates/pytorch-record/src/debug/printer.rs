@@ -1,9 +1,9 @@
 //! Printing any tensor.
 
 use crate::error::{Error, Result};
-use crate::page::{Cell, Output, Page};
+use crate::read::stats::summarize;
 use crate::record::RecordTensor;
-use crate::tensor::stats::summarize;
+use crate::report::page::{Cell, Output, Page};
 use crate::tensor::{DType, Tensor};
 
 /// Torch's threshold.

@@ -9,10 +9,11 @@ use super::cause::{likely_cause, measure};
 use super::printer::FrameworkTensor;
 use crate::args::LoadArgs;
 use crate::error::{Result, bail, error};
-use crate::page::{Cell, Page, Render, display_as_page};
+use crate::read::compare::comparable;
+use crate::read::lock;
 use crate::record::{Record, RecordTensor};
-use crate::tensor::compare::comparable;
-use crate::tensor::{DType, lock};
+use crate::report::page::{Cell, Page, Render, display_as_page};
+use crate::tensor::DType;
 use crate::text;
 
 const VERSION: u32 = 1;

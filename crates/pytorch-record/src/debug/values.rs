@@ -1,7 +1,8 @@
 //! A tensor's values as nested lists, elided and aligned as torch prints them.
 
 use crate::error::Result;
-use crate::tensor::{Buffer, DType, Kind, Reader, Tensor, cast, derived};
+use crate::read::{Buffer, Reader, cast};
+use crate::tensor::{DType, Kind, Tensor, derived};
 
 /// Elements kept at each end of an elided dimension.
 const EDGE: usize = 3;

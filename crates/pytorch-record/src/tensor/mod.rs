@@ -1,45 +1,35 @@
 //! A tensor is a description: a dtype, a layout, and a flat array that is either stored or derived from other tensors.
 //! Views change only the layout. [`Reader`] is the one routine that turns a description into bytes.
 
-#[cfg(any(feature = "burn", feature = "candle"))]
-pub mod batch;
-pub mod cast;
-pub mod compare;
 pub mod derived;
 mod dtype;
-mod input;
 pub mod layout;
-#[allow(unsafe_code)]
-mod raw;
-mod read;
-pub mod stats;
-mod storage;
-pub mod stream;
+pub mod storage;
 
 use std::sync::Arc;
 
 pub use dtype::DType;
 pub(crate) use dtype::Kind;
-pub use input::{Blob, Cursor, Input, write_all_at};
+
 use layout::Block;
 pub use layout::{Dims, Layout};
-pub use raw::pages::{Buffer, with_room, zeroed};
-pub use read::{Context, Reader, Request, lock};
 pub use storage::{Storage, check_crc};
 
 use crate::error::{Error, Result, bail};
+use crate::io::{Blob, input};
+use crate::read::Context;
 
 #[derive(Clone)]
 pub struct Tensor {
     pub dtype: DType,
     pub layout: Layout,
-    source: Source,
+    pub source: Source,
     /// A rank's share of a tensor: reading it never reads the rest of the storage just to check a CRC.
     pub is_share: bool,
 }
 
 #[derive(Clone)]
-enum Source {
+pub enum Source {
     Stored(Arc<Storage>),
     Derived(Arc<dyn Derive>),
     Unreadable(Arc<Error>),
@@ -126,7 +116,7 @@ impl Tensor {
     }
 
     /// Whether reading it is worth fetching its neighbours too.
-    fn is_small(&self) -> bool {
+    pub fn is_small(&self) -> bool {
         self.byte_len() < input::SMALL_READ && self.storage().is_some() && !self.is_share
     }
 

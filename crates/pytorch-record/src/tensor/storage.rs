@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use crc32fast::Hasher;
 
-use super::Blob;
 use crate::error::{Result, bail};
+use crate::io::Blob;
 
 pub struct Storage {
     pub len: u64,

@@ -1,8 +1,9 @@
 //! A weight plus a low-rank update.
 
 use super::{Lazy, derive, map_rows};
-use crate::tensor::raw::simd::vectorized;
-use crate::tensor::{DType, Reader, Tensor, cast};
+use crate::read::raw::simd::vectorized;
+use crate::read::{Reader, cast};
+use crate::tensor::{DType, Tensor};
 
 /// `base + scale * left @ right`, for a float `base` of `[rows, ...]`, `[rows, rank]` and `[rank, columns]`.
 pub fn plus_product(base: &Tensor, left: &Tensor, right: &Tensor, scale: f64) -> Tensor {

@@ -13,8 +13,10 @@ pub use sparse::{SparseIndices, densified};
 pub use tiled::{concat, covers_once, tiled};
 
 use super::layout::coordinates;
-use super::{Blob, Context, DType, Derive, Kind, Layout, Reader, Tensor, cast};
+use super::{DType, Derive, Kind, Layout, Tensor};
 use crate::error::{Result, bail};
+use crate::io::Blob;
+use crate::read::{Context, Reader, cast};
 
 impl<F: Fn(usize, &mut [u8], Context<'_>) -> Result<()> + Send + Sync> Derive for F {
     fn fill(&self, start: usize, out: &mut [u8], context: Context<'_>) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use super::{Lazy, derive, map_rows, read_f64};
 use crate::error::{Result, bail};
+use crate::read::Reader;
+use crate::read::raw::simd::vectorized;
 use crate::tensor::layout::coordinates;
-use crate::tensor::raw::simd::vectorized;
-use crate::tensor::{DType, Dims, Layout, Reader, Tensor};
+use crate::tensor::{DType, Dims, Layout, Tensor};
 
 /// One scale for each block of a tensor, in C order.
 pub struct Scales {

@@ -2,8 +2,9 @@
 
 use super::Lazy;
 use crate::error::{Error, Result, error};
+use crate::read::{Buffer, Context, Reader, cast, zeroed};
 use crate::tensor::layout::check_shape;
-use crate::tensor::{Buffer, Context, DType, Dims, Kind, Layout, Reader, Tensor, cast, zeroed};
+use crate::tensor::{DType, Dims, Kind, Layout, Tensor};
 
 pub enum SparseIndices {
     /// `[sparse dimensions, entries]`.

@@ -1,8 +1,9 @@
 //! A tensor put together from boxes: concatenations, stacks and the chunks of a distributed checkpoint.
 
 use crate::error::{Result, bail};
+use crate::read::Context;
 use crate::tensor::layout::{Block, blocks, check_shape};
-use crate::tensor::{Context, DType, Derive, Dims, Tensor};
+use crate::tensor::{DType, Derive, Dims, Tensor};
 
 struct Tiled {
     dtype: DType,

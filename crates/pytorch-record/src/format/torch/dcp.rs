@@ -1,0 +1,212 @@
+//! Distributed checkpoints: `.metadata` says which boxes of each tensor lie in which rank's file.
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use super::legacy::Records;
+use super::rebuild;
+use crate::error::{Error, Result, bail, error};
+use crate::format::folder::{Folder, open_named};
+use crate::format::pickle::{Pickle, Value};
+use crate::format::{Checkpoint, Nesting, Stored, Values, check_tensor_count, open_blob};
+use crate::io::Blob;
+use crate::tensor::layout::{Block, check_shape};
+use crate::tensor::{DType, Dims, Tensor, derived};
+use crate::{limits, text};
+
+pub const METADATA: &str = ".metadata";
+
+/// The bytes of each chunk, by key and corner. Items that are not tensors have no corner.
+type Chunks = HashMap<(String, Option<Dims>), Blob>;
+
+pub fn open(folder: &dyn Folder) -> Result<Checkpoint> {
+    let pickle = Records::new(&folder.open(METADATA, false)?).pickle()?;
+    let section = |name| {
+        pickle
+            .attribute(pickle.root, name)
+            .and_then(|dict| pickle.items(dict))
+    };
+    let (items, places) = section("state_dict_metadata")
+        .zip(section("storage_data"))
+        .ok_or_else(corrupt)?;
+    check_tensor_count(items.len())?;
+    let (mut chunks, files) = locate_chunks(&pickle, &places, folder)?;
+    let format = format!(
+        "distributed checkpoint in {}",
+        text::count(files.len(), "file")
+    );
+    let mut checkpoint = Checkpoint {
+        format,
+        size: files.iter().sum(),
+        ..Checkpoint::default()
+    };
+    let mut others = Vec::new();
+    for &(key, item) in &*items {
+        let key = pickle.text(key).ok_or_else(corrupt)?;
+        if pickle.attribute(item, "chunks").is_some() {
+            let tensor =
+                assemble(&pickle, &key, item, &mut chunks).map_err(|error| error.within(&key))?;
+            checkpoint.tensors.push(Stored {
+                key: key.into(),
+                tensor,
+                device: None,
+            });
+        } else if let Some(blob) = chunks.remove(&(key.to_string(), None)) {
+            others.push((key.into(), blob));
+        }
+    }
+    checkpoint.values = Values::Saved(others);
+    checkpoint.branches = branches(&pickle, &section("planner_data").unwrap_or_default());
+    Ok(checkpoint)
+}
+
+fn corrupt() -> Error {
+    error!(
+        Damaged,
+        "corrupt distributed checkpoint: its metadata is not what torch writes"
+    )
+}
+
+/// Also gives the size of each file.
+fn locate_chunks(
+    pickle: &Pickle,
+    places: &[(Value, Value)],
+    folder: &dyn Folder,
+) -> Result<(Chunks, Vec<u64>)> {
+    let (mut chunks, mut files) = (Chunks::default(), HashMap::<Cow<'_, str>, Blob>::default());
+    for &(index, place) in places {
+        let text = |object, name| {
+            pickle
+                .attribute(object, name)
+                .and_then(|text| pickle.text(text))
+                .filter(|text| text.len() <= limits::RENAMED_KEY_BYTES)
+                .ok_or_else(corrupt)
+        };
+        let size = |name| {
+            pickle
+                .attribute(place, name)
+                .and_then(Value::size)
+                .ok_or_else(corrupt)
+        };
+        if pickle
+            .attribute(place, "transform_descriptors")
+            .and_then(|list| pickle.sequence(list))
+            .is_some_and(|list| !list.is_empty())
+        {
+            bail!(
+                Unsupported,
+                "its chunks are compressed or encoded by an extension; save it without one"
+            );
+        }
+        let file = text(place, "relative_path")?;
+        if !files.contains_key(&file) {
+            files.insert(
+                file.clone(),
+                open_named(folder, &file, files.len() < limits::OPEN_FILES)?,
+            );
+        }
+        let blob = files[&file]
+            .slice(size("offset")? as u64, size("length")? as u64)
+            .map_err(|error| error.within(&file))?;
+        let corner = pickle
+            .attribute(index, "offset")
+            .and_then(|corner| rebuild::dims(pickle, corner));
+        chunks.insert((text(index, "fqn")?.into(), corner), blob);
+    }
+    Ok((chunks, files.values().map(|file| file.len).collect()))
+}
+
+fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Result<Tensor> {
+    let dims = |object, name| {
+        pickle
+            .attribute(object, name)
+            .and_then(|dims| rebuild::dims(pickle, dims))
+            .ok_or_else(corrupt)
+    };
+    let shape = dims(item, "size")?;
+    check_shape(&shape)?;
+    let properties = pickle.attribute(item, "properties").ok_or_else(corrupt)?;
+    let first_field = || pickle.sequence(pickle.state(properties)?)?.first().copied();
+    let dtype = rebuild::dtype(
+        pickle,
+        first_field()
+            .or_else(|| pickle.attribute(properties, "dtype"))
+            .ok_or_else(corrupt)?,
+    )?;
+    let mut tiles = Vec::new();
+    for &chunk in pickle
+        .attribute(item, "chunks")
+        .and_then(|chunks| pickle.sequence(chunks))
+        .ok_or_else(corrupt)?
+    {
+        let block = Block {
+            corner: dims(chunk, "offsets")?,
+            shape: dims(chunk, "sizes")?,
+        };
+        if block.shape.contains(&0) {
+            continue;
+        }
+        let is_inside = |dim: usize| {
+            block.corner[dim]
+                .checked_add(block.shape[dim])
+                .is_some_and(|end| end <= shape[dim])
+        };
+        if [block.corner.len(), block.shape.len()] != [shape.len(); 2]
+            || !(0..shape.len()).all(is_inside)
+        {
+            return Err(corrupt());
+        }
+        let blob = chunks
+            .remove(&(key.into(), Some(block.corner.clone())))
+            .ok_or_else(corrupt)?;
+        tiles.push((block.clone(), chunk_tensor(blob, dtype, block.shape)));
+    }
+    if !derived::covers_once(&shape, tiles.iter().map(|tile| &tile.0)) {
+        let error = error!(
+            Damaged,
+            "its chunks overlap or leave gaps in {shape:?}, as when a rank's save did not finish"
+        );
+        return Ok(Tensor::unreadable(dtype, &shape, error));
+    }
+    Ok(derived::tiled(dtype, &shape, tiles))
+}
+
+/// A chunk is a whole `torch.save` file. It is opened only if it is needed, so a rank leaves other ranks' alone.
+fn chunk_tensor(blob: Blob, dtype: DType, shape: Dims) -> Tensor {
+    derived::deferred(dtype, &shape.clone(), move || {
+        let opened = open_blob(&blob, Nesting::outermost(&blob));
+        blob.input.check_unchanged()?;
+        match &opened?.tensors[..] {
+            [Stored { tensor, .. }] if (tensor.dtype, tensor.shape()) == (dtype, &shape[..]) => {
+                Ok(tensor.clone())
+            }
+            _ => bail!(
+                Damaged,
+                "corrupt distributed checkpoint: a chunk is not the {shape:?} {dtype} that its metadata says"
+            ),
+        }
+    })
+}
+
+/// The planner remembers each key's path through the nested dicts that were saved.
+fn branches(pickle: &Pickle, paths: &[(Value, Value)]) -> Vec<String> {
+    let mut branches = BTreeSet::new();
+    for (_, parents) in paths
+        .iter()
+        .filter_map(|path| pickle.sequence(path.1)?.split_last())
+    {
+        let mut key = String::new();
+        for label in parents
+            .iter()
+            .take(4)
+            .filter_map(|&parent| pickle.label(parent))
+            .take_while(|label| label.len() < 256)
+        {
+            key = text::child_key(&key, &label);
+            branches.insert(key.clone());
+        }
+    }
+    branches.into_iter().collect()
+}

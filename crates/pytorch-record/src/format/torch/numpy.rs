@@ -1,0 +1,137 @@
+//! Pickled NumPy arrays and scalars.
+
+use std::sync::Arc;
+
+use super::rebuild::dims;
+use crate::error::{Result, bail};
+use crate::format::pickle::{Pickle, Value};
+use crate::io::Blob;
+use crate::tensor::derived::{self, Fixup};
+use crate::tensor::{DType, Dims, Tensor};
+
+/// A numeric or boolean array.
+pub struct Array {
+    pub data: Value,
+    dtype: DType,
+    is_big_endian: bool,
+    /// The shape of the data in C order, and the permutation that gives the array.
+    stored_shape: Dims,
+    order: Dims,
+}
+
+/// NumPy 2 moved `numpy.core` to `numpy._core`.
+fn function(global: &str) -> Option<&str> {
+    global
+        .strip_prefix("numpy.core.")
+        .or_else(|| global.strip_prefix("numpy._core."))
+}
+
+pub fn is_array(pickle: &Pickle, value: Value) -> bool {
+    Array::parse(pickle, value).is_some()
+}
+
+/// A NumPy scalar, as a tensor without dimensions.
+pub fn scalar(pickle: &Pickle, value: Value) -> Option<Tensor> {
+    let (name, &[dtype, data]) = pickle.call(value)? else {
+        return None;
+    };
+    (function(name)? == "multiarray.scalar").then_some(())?;
+    let array = Array::new(pickle, data, dtype, Dims::new(), false)?;
+    array
+        .tensor(Blob::memory(Arc::new(pickle.binary(data)?.into_owned())))
+        .ok()
+}
+
+impl Array {
+    pub fn parse(pickle: &Pickle, value: Value) -> Option<Self> {
+        let (name, arguments) = pickle.call(value)?;
+        match (function(name)?, arguments) {
+            ("multiarray._reconstruct", _) => {
+                let &[_, shape, dtype, is_fortran, data, ..] =
+                    pickle.sequence(pickle.state(value)?)?
+                else {
+                    return None;
+                };
+                Self::new(
+                    pickle,
+                    data,
+                    dtype,
+                    dims(pickle, shape)?,
+                    matches!(is_fortran, Value::Bool(true) | Value::Int(1)),
+                )
+            }
+            ("numeric._frombuffer", &[data, dtype, shape, order, ref axes @ ..]) => {
+                let array = Self::new(
+                    pickle,
+                    data,
+                    dtype,
+                    dims(pickle, shape)?,
+                    pickle.is_text(order, "F"),
+                )?;
+                let axes = axes
+                    .first()
+                    .filter(|_| pickle.is_text(order, "K"))
+                    .and_then(|&axes| dims(pickle, axes));
+                Some(Self {
+                    order: axes.unwrap_or(array.order),
+                    ..array
+                })
+            }
+            _ => None,
+        }
+    }
+
+    fn new(
+        pickle: &Pickle,
+        data: Value,
+        dtype: Value,
+        mut stored_shape: Dims,
+        is_fortran: bool,
+    ) -> Option<Self> {
+        let code = pickle.string(*pickle.call(dtype)?.1.first()?)?;
+        let is_big_endian = pickle.is_text(*pickle.sequence(pickle.state(dtype)?)?.get(1)?, ">");
+        let dtype = match code {
+            b"b1" => DType::Bool,
+            b"f2" => DType::F16,
+            b"f4" => DType::F32,
+            b"f8" => DType::F64,
+            b"c8" => DType::C64,
+            b"c16" => DType::C128,
+            [kind @ (b'i' | b'u'), bytes @ (b'1' | b'2' | b'4' | b'8')] => {
+                format!("{}{}", char::from(*kind), 8 * (bytes - b'0'))
+                    .parse()
+                    .ok()?
+            }
+            _ => return None,
+        };
+        let mut order: Dims = (0..stored_shape.len()).collect();
+        if is_fortran {
+            stored_shape.reverse();
+            order.reverse();
+        }
+        Some(Self {
+            data,
+            dtype,
+            is_big_endian,
+            stored_shape,
+            order,
+        })
+    }
+
+    pub fn tensor(&self, data: Blob) -> Result<Tensor> {
+        if !crate::tensor::layout::is_permutation(&self.order, self.stored_shape.len()) {
+            bail!(
+                Damaged,
+                "corrupt NumPy array: {:?} is no order of its axes",
+                self.order
+            );
+        }
+        let stored = Tensor::from_blob(data, self.dtype, &self.stored_shape)?;
+        Ok(if self.is_big_endian {
+            derived::fixed_up(&stored, Fixup::SwapBytes)
+        } else {
+            stored
+        }
+        .permute(&self.order))
+    }
+}

@@ -1,0 +1,51 @@
+//! What `torch.save` writes since torch 1.6: a zip of `data.pkl` and one entry for each storage.
+
+use super::rebuild::{Rebuilder, StorageId};
+use super::script::Classes;
+use super::walk;
+use crate::error::{Result, bail};
+use crate::format::Checkpoint;
+use crate::format::pickle::Pickle;
+use crate::format::zip::Archive;
+
+/// An ordinary zip may hold a file called `data.pkl` too.
+pub fn is_at(archive: &Archive, root: &str) -> bool {
+    ["version", ".data/version", "data/0"]
+        .iter()
+        .any(|record| archive.holds(&format!("{root}{record}")))
+}
+
+pub fn open(archive: &Archive, root: &str) -> Result<Checkpoint> {
+    let pickle = Pickle::from_bytes(archive.read(&format!("{root}data.pkl"))?)
+        .map_err(|error| error.within("data.pkl"))?;
+    let classes = archive
+        .holds(&format!("{root}constants.pkl"))
+        .then(|| Classes::read(archive, root, &pickle))
+        .transpose()?;
+    let find = |id: &StorageId<'_>| {
+        Ok(archive.storage(archive.entry(&[root, "data/", &id.key].concat())?))
+    };
+    let mut rebuilder = Rebuilder::new(&pickle, &find);
+    rebuilder.is_big_endian = is_big_endian(archive, root)?;
+    let format = if classes.is_some() {
+        "TorchScript"
+    } else {
+        "torch zip"
+    };
+    walk::flatten(rebuilder, classes.as_ref(), format)
+}
+
+pub fn is_big_endian(archive: &Archive, root: &str) -> Result<bool> {
+    let record = format!("{root}byteorder");
+    if !archive.holds(&record) {
+        return Ok(false);
+    }
+    match archive.read(&record)?.trim_ascii() {
+        b"little" => Ok(false),
+        b"big" => Ok(true),
+        _ => bail!(
+            Damaged,
+            "corrupt zip: {record} is neither `little` nor `big`"
+        ),
+    }
+}
