@@ -14,8 +14,12 @@ pub const RANK: usize = 64;
 pub const DEPTH: usize = 256;
 /// Repeat visits to a pickle's objects through shared references.
 pub const REVISITS: usize = 16_000_000;
-/// Items on the pickle machine's stack.
-pub const PICKLE_STACK: usize = 1 << 21;
+/// Tuples, lists and dicts that a pickle has begun and not ended.
+pub const OPEN_MARKS: usize = 1 << 21;
+/// Casts, reshapes, joins and the like, one on top of the other.
+pub const OPERATION_DEPTH: usize = 48;
+/// Tensors that are read for each value of a computed one.
+pub const OPERATION_READS: usize = 4096;
 /// Archives around a checkpoint.
 pub const WRAPPERS: usize = 2;
 /// Bytes of a safetensors header: the safetensors crate's own limit.

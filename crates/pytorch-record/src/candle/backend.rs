@@ -138,8 +138,13 @@ impl<'a> Session<'a> {
     fn read(&mut self, position: usize, dtype: DType, device: &Device) -> Result<Tensor> {
         let entries = &self.reading.table.entries;
         let identity = |position: usize| {
-            let (address, stored, layout) = entries[position].tensor.identity();
-            (address, stored, layout.clone(), dtype)
+            let tensor = &entries[position].tensor;
+            (
+                tensor.identity().array,
+                tensor.dtype,
+                tensor.layout.clone(),
+                dtype,
+            )
         };
         if self.is_touched.is_empty() {
             let mut seen = HashSet::default();

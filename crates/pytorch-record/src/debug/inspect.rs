@@ -90,7 +90,7 @@ impl Record {
                 .iter()
                 .fold(0u64, |sum, tensor| sum.saturating_add(size(tensor) as u64))
         };
-        let by_storage = text::group_by(entries, |entry| entry.tensor.identity().0)
+        let by_storage = text::group_by(entries, |entry| entry.tensor.identity().array)
             .into_iter()
             .filter(|group| group.len() > 1);
         let values = self.plain_value("");

@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::read::{Buffer, Reader, cast};
-use crate::tensor::{DType, Kind, Tensor, derived};
+use crate::tensor::{DType, Kind, Tensor};
 
 /// Elements kept at each end of an elided dimension.
 const EDGE: usize = 3;
@@ -30,7 +30,7 @@ pub fn lines(key: &str, tensor: &Tensor, limit: usize) -> Result<Vec<String>> {
             (shown, cuts[dim]) = (shown.narrow(dim, 0, 1), Some(1));
         } else if len > 2 * edge.max(1) {
             (shown, cuts[dim]) = (
-                derived::concat(
+                Tensor::concat(
                     &[
                         shown.narrow(dim, 0, edge),
                         shown.narrow(dim, len - edge, edge),

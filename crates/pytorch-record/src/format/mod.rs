@@ -207,7 +207,7 @@ impl Nesting {
     }
 }
 
-fn check_tensor_count(count: usize) -> Result<()> {
+pub fn check_tensor_count(count: usize) -> Result<()> {
     if count > limits::TENSORS {
         bail!(
             Limit,

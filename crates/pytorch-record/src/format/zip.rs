@@ -194,7 +194,7 @@ impl Archive {
         if !entry.is_deflated {
             return raw.head(limit);
         }
-        let mut bytes = crate::read::zeroed(entry.len.min(limit) as usize)?;
+        let mut bytes = crate::io::zeroed(entry.len.min(limit) as usize)?;
         DeflateDecoder::new(raw.cursor(0))
             .read_exact(&mut bytes)
             .map_err(io_error)?;

@@ -180,6 +180,14 @@ impl Blob {
         }
     }
 
+    /// The file that it is a range of, if any.
+    pub fn path(&self) -> Option<&Path> {
+        match &*self.input {
+            Input::File { path, .. } => Some(path),
+            Input::Spool(_) | Input::Memory(_) => None,
+        }
+    }
+
     pub fn slice(&self, start: u64, len: u64) -> Result<Self> {
         self.check_range(start, len)?;
         Ok(Self {
@@ -203,7 +211,7 @@ impl Blob {
 
     /// Up to `limit` bytes from the start.
     pub fn head(&self, limit: u64) -> Result<Vec<u8>> {
-        let mut bytes = crate::read::zeroed(self.len.min(limit) as usize)?;
+        let mut bytes = super::zeroed(self.len.min(limit) as usize)?;
         self.read_at(0, &mut bytes).map(|()| bytes)
     }
 
@@ -222,6 +230,12 @@ impl Blob {
             ))),
             _ => Ok(()),
         }
+    }
+}
+
+impl Cursor {
+    pub fn position(&self) -> u64 {
+        self.position
     }
 }
 
@@ -287,10 +301,4 @@ fn until_done(len: usize, mut step: impl FnMut(usize) -> io::Result<usize>) -> i
             .ok_or(io::ErrorKind::UnexpectedEof)?;
     }
     Ok(())
-}
-
-impl Cursor {
-    pub fn position(&self) -> u64 {
-        self.position
-    }
 }

@@ -1,7 +1,28 @@
 //! Bytes in and out: reading by position from a file or memory, and replacing a file safely.
 
 pub mod input;
+pub mod replace;
 mod text_file;
 
 pub use input::{Blob, Cursor, Input, write_all_at};
-pub use text_file::{Entries, read_json, read_text};
+pub use text_file::{Entries, read_config, read_json, read_text};
+
+use std::path::Path;
+
+use crate::error::{Result, error};
+use crate::text::byte_size;
+
+/// Untouched memory, or an error where `vec![0; len]` would abort.
+pub fn zeroed<T: bytemuck::Pod>(len: usize) -> Result<Vec<T>> {
+    let bytes = (len as u64).saturating_mul(size_of::<T>() as u64);
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| error!(Limit, "out of memory: cannot allocate {}", byte_size(bytes)))
+}
+
+/// The folder that a file lies in, which is `.` for a bare name.
+pub fn parent_folder(path: &Path) -> &Path {
+    let parent = path
+        .parent()
+        .filter(|parent| !parent.as_os_str().is_empty());
+    parent.unwrap_or(Path::new("."))
+}

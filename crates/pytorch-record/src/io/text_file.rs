@@ -1,12 +1,14 @@
 //! Indexes, configurations and rules files, as people save them.
 
 use std::fmt;
+use std::sync::LazyLock;
 
-use serde::de::{MapAccess, Visitor};
+use regex::{Captures, Regex};
+use serde::de::{DeserializeOwned, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::Blob;
-use crate::error::{Result, bail, error};
+use crate::error::{Result, bail, error, truncated};
 use crate::limits;
 
 /// A JSON object's entries, in order and with repeats.
@@ -34,10 +36,33 @@ pub fn read_text(blob: &Blob) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').into())
 }
 
-pub fn read_json<T: serde::de::DeserializeOwned>(blob: &Blob) -> Result<T> {
-    serde_json::from_str(&read_text(blob)?).map_err(|error| match error.is_eof() {
-        true => crate::error::truncated(error),
-        false => error!(Damaged, "invalid JSON: {error}"),
+pub fn read_json<T: DeserializeOwned>(blob: &Blob) -> Result<T> {
+    parse_json(&read_text(blob)?)
+}
+
+/// JSON as Python writes it. `NaN` and `Infinity`, which real configs hold, read as `null`.
+pub fn read_config<T: DeserializeOwned>(blob: &Blob) -> Result<T> {
+    static STRING_OR_NON_FINITE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(?<string>"(?:[^"\\]|\\.)*")|NaN|-?Infinity"#).expect("a valid pattern")
+    });
+    let text = read_text(blob)?;
+    let standard = STRING_OR_NON_FINITE.replace_all(&text, |found: &Captures<'_>| {
+        found
+            .name("string")
+            .map_or("null", |string| string.as_str())
+            .to_owned()
+    });
+    parse_json(&standard)
+}
+
+fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| {
+        let worded = if error.is_eof() {
+            truncated(&error)
+        } else {
+            error!(Damaged, "invalid JSON: {error}")
+        };
+        worded.caused_by(error)
     })
 }
 

@@ -7,7 +7,8 @@ use crate::read::with_room;
 use crate::record::{Record, TensorInfo};
 use crate::report::{Fault, FaultKind};
 use crate::rewrite::{Action, Entry, Table};
-use crate::tensor::{DType, Dims, Kind, Tensor, derived};
+use crate::tensor::expression::Twin;
+use crate::tensor::{DType, Dims, Kind, Tensor};
 use crate::text;
 
 /// The keys of weight norm's gain and direction, around a parameter's name.
@@ -195,7 +196,9 @@ fn fill(record: &Record, table: &Table, slot: &Slot, found: Match) -> Result<Fil
                 )),
             )
         };
-        tensor = derived::weight_norm(&gain.tensor, &tensor).ok_or_else(misfit)?;
+        tensor = tensor
+            .with_norm(&gain.tensor, tensor.dtype.at_least_f32())
+            .ok_or_else(misfit)?;
         steps.push("weight norm folded".into());
     }
     if let Some((index, parts)) = part {
@@ -244,11 +247,11 @@ fn share_by_id(record: &Record, table: &Table, target: &Target, plan: &mut Plan)
         };
         let path = |slot: usize| &target.slots[slot].path;
         for (slot, other) in filled {
-            match derived::agreeing(
-                &common.tensor,
-                &other.tensor,
-                format!("{} and {} are one parameter", path(first), path(slot)),
-            ) {
+            let claim = format!("{} and {} are one parameter", path(first), path(slot));
+            match common.tensor.agreeing_with(vec![Twin {
+                tensor: other.tensor.clone(),
+                claim,
+            }]) {
                 Ok(tensor) => common.tensor = tensor,
                 Err(error) => {
                     let entry: Option<&Entry> = other.entry.map(|entry| &table.entries[entry]);
@@ -294,14 +297,12 @@ fn fill_defaults(target: &Target, plan: &mut Plan) {
             {
                 let steps = vec![format!("all {value}, as for affine=False")];
                 plan.fills[number] =
-                    derived::constant(value, &slot.shape)
-                        .ok()
-                        .map(|tensor| Fill {
-                            tensor,
-                            dtype: slot.dtype,
-                            entry: None,
-                            steps,
-                        });
+                    Some(Tensor::constant(value, &slot.shape)).map(|tensor| Fill {
+                        tensor,
+                        dtype: slot.dtype,
+                        entry: None,
+                        steps,
+                    });
             }
         }
     }

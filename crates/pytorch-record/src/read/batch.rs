@@ -1,6 +1,9 @@
-//! Reading for a device: the next batch is read while the last is uploaded, so the host holds only what is in flight.
+//! Reading for a device: the next batch is read while the last is uploaded, so the host holds only
+//! what is in flight.
 
+use std::ops::Range;
 use std::sync::mpsc::sync_channel;
+use std::thread;
 
 use super::{Buffer, Reader, Request};
 use crate::error::Result;
@@ -15,40 +18,40 @@ pub fn read_overlapped(
     chosen: &[usize],
     mut upload: impl FnMut(Vec<(usize, Buffer)>) -> Result<()>,
 ) -> Result<()> {
-    let size = |&number: &usize| requests[number].tensor.count() * requests[number].dtype.size();
-    let mut bytes = 0;
-    let is_same_batch = |last: &usize, _: &usize| {
-        bytes = if bytes + size(last) < BATCH_BYTES {
-            bytes + size(last) + 1
-        } else {
-            0
-        };
-        bytes > 0
-    };
-    let batches: Vec<_> = chosen.chunk_by(is_same_batch).collect();
-    let read = |batch: &[usize]| {
-        let buffers = reader.read_all(
-            &batch
-                .iter()
-                .map(|&number| &requests[number])
-                .collect::<Vec<_>>(),
-        )?;
-        Ok(batch.iter().copied().zip(buffers).collect())
+    let wanted: Vec<_> = chosen.iter().map(|&number| &requests[number]).collect();
+    let batches = cut_into_batches(&wanted);
+    let read = |batch: &Range<usize>| {
+        let buffers = reader.read_all(&wanted[batch.clone()])?;
+        Ok(chosen[batch.clone()].iter().copied().zip(buffers).collect())
     };
     // On one of rayon's threads, waiting for a reader that needs the pool could deadlock.
-    if batches.len() < 2 || rayon::current_thread_index().is_some() {
-        return batches
-            .into_iter()
-            .try_for_each(|batch| upload(read(batch)?));
-    }
-    std::thread::scope(|scope| {
+    let may_overlap = batches.len() > 1 && rayon::current_thread_index().is_none();
+    thread::scope(|scope| {
         let (sender, receiver) = sync_channel::<Result<_>>(0);
-        scope.spawn(move || {
-            batches
-                .into_iter()
-                .try_for_each(|batch| sender.send(read(batch)))
+        let (batches, read) = (&batches, &read);
+        let read_ahead = move || batches.iter().all(|batch| sender.send(read(batch)).is_ok());
+        if may_overlap
+            && thread::Builder::new()
+                .spawn_scoped(scope, read_ahead)
                 .is_ok()
-        });
-        receiver.into_iter().try_for_each(|batch| upload(batch?))
+        {
+            receiver.into_iter().try_for_each(|batch| upload(batch?))
+        } else {
+            batches.iter().try_for_each(|batch| upload(read(batch)?))
+        }
     })
+}
+
+/// Runs of requests, each of which ends with the one that fills it.
+fn cut_into_batches(requests: &[&Request<'_>]) -> Vec<Range<usize>> {
+    let mut batches = Vec::new();
+    let (mut start, mut bytes) = (0, 0);
+    for (number, request) in requests.iter().enumerate() {
+        bytes += request.tensor.count() * request.dtype.size();
+        if bytes >= BATCH_BYTES || number + 1 == requests.len() {
+            batches.push(start..number + 1);
+            (start, bytes) = (number + 1, 0);
+        }
+    }
+    batches
 }

@@ -7,28 +7,10 @@ use half::{bf16, f16};
 
 use super::raw::simd::{self, vectorized};
 use crate::error::{Result, bail};
-use crate::tensor::{DType, Kind};
+use crate::tensor::DType;
 
 /// Elements staged at a time between two dtypes without a direct path.
 pub const STAGE: usize = 1024;
-
-/// Whether there is a cast at all.
-pub fn check(from: DType, to: DType) -> Result<()> {
-    let is_number = |dtype: DType| !matches!(dtype.kind(), Kind::Complex | Kind::Packed);
-    if from != to && !(is_number(from) && is_number(to)) {
-        bail!(
-            Cast,
-            "{from} cannot be cast to {to}; drop the tensor if it is not needed"
-        );
-    }
-    if from != to && to.is_float8() {
-        bail!(
-            Cast,
-            "{from} cannot be cast to {to}, which would need a scale; use f16, bf16, f32 or f64"
-        );
-    }
-    Ok(())
-}
 
 /// Converts aligned buffers with equally many elements.
 pub fn cast(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<()> {
@@ -85,7 +67,7 @@ fn through_f32(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<
 }
 
 fn through_widest(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<()> {
-    check(from, to)?;
+    from.check_cast(to)?;
     let (mut floats, mut integers) = ([0f64; STAGE], [0i128; STAGE]);
     for (source, out) in source
         .chunks(STAGE * from.size())

@@ -70,11 +70,9 @@ impl Tolerance {
 
 /// Whether the values of two dtypes can be compared.
 pub fn comparable(a: DType, b: DType) -> bool {
-    a == b
-        || cast::check(a, DType::F64)
-            .and(cast::check(b, DType::F64))
-            .is_ok()
-        || [a.kind(), b.kind()] == [Kind::Complex; 2]
+    let is_real = |dtype: DType| dtype.check_cast(DType::F64).is_ok();
+    let is_complex = |dtype: DType| dtype.kind() == Kind::Complex;
+    a == b || (is_real(a) && is_real(b)) || (is_complex(a) && is_complex(b))
 }
 
 /// Compares pairs of equal shape and [`comparable`] dtypes. With `measure`, the errors are summed even where the bytes

@@ -5,12 +5,14 @@
 pub mod batch;
 pub mod cast;
 pub mod compare;
+mod evaluate;
 #[allow(unsafe_code)]
 pub mod raw;
 pub mod stats;
 pub mod stream;
+pub mod workers;
 
-pub use raw::pages::{Buffer, with_room, zeroed};
+pub use raw::pages::{Buffer, with_room};
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -78,17 +80,24 @@ impl Reader {
         reader.finish(work(&reader))
     }
 
-    /// Reads one whole tensor on this thread, so that it can be called under a lock.
-    pub fn read_serially(tensor: &Tensor, dtype: DType) -> Result<Buffer> {
+    /// The same on this thread alone, so that it can be called under a lock.
+    pub fn run_serially<T>(work: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
         let reader = Self {
             is_serial: true,
             ..Self::default()
         };
+        reader.finish(work(&reader))
+    }
+
+    /// Reads one whole tensor on this thread.
+    pub fn read_serially(tensor: &Tensor, dtype: DType) -> Result<Buffer> {
         let mut buffer = Buffer::new(dtype, tensor.count())?;
-        let outcome = reader
-            .context("")
-            .read(tensor, 0, dtype, buffer.bytes_mut());
-        reader.finish(outcome.map(|()| buffer))
+        Self::run_serially(|reader| {
+            reader
+                .context("")
+                .read(tensor, 0, dtype, buffer.bytes_mut())
+        })?;
+        Ok(buffer)
     }
 
     /// Reads each tensor into a buffer of its own, on all cores.
@@ -119,6 +128,7 @@ impl Reader {
         if work <= TASK_BYTES {
             read_batch((requests, &mut buffers))?;
         } else {
+            workers::start();
             // Rayon would otherwise hand out runs of large tensors that no idle thread can share.
             let batch = (TASK_BYTES * requests.len() / work).max(1);
             requests
@@ -198,6 +208,7 @@ impl Reader {
         let rest: Result<Vec<_>> = if self.is_serial || unread.len() < 8 {
             unread.iter().map(checksum).collect()
         } else {
+            workers::start();
             unread.par_iter().map(checksum).collect()
         };
         let verdict = rest.and_then(|rest| {
@@ -222,7 +233,7 @@ impl Request<'_> {
             .tensor
             .problem()
             .cloned()
-            .or_else(|| cast::check(self.tensor.dtype, self.dtype).err());
+            .or_else(|| self.tensor.dtype.check_cast(self.dtype).err());
         problem.map_or(Ok(()), |error| Err(error.within(self.key)))
     }
 }
@@ -259,21 +270,13 @@ impl Context<'_> {
     pub fn read_into(
         self,
         tensor: &Tensor,
+        dtype: DType,
         out: &mut [u8],
         shape: &[usize],
         place: &Block,
     ) -> Result<()> {
-        self.copy(
-            tensor,
-            tensor.dtype,
-            Transfer::new(
-                out,
-                tensor.dtype.size(),
-                shape,
-                &place.corner,
-                &tensor.layout,
-            ),
-        )
+        let transfer = Transfer::new(out, dtype.size(), shape, &place.corner, &tensor.layout);
+        self.copy(tensor, dtype, transfer)
     }
 
     /// Lends out `len` bytes of any content, on a cache line.
@@ -320,7 +323,7 @@ impl Context<'_> {
         transfer: &mut Transfer<'_>,
         is_scrap: bool,
     ) -> Result<()> {
-        let width = tensor.dtype.size();
+        let width = tensor.fetched_as(dtype).size();
         let next = |transfer: &Transfer<'_>| match transfer.is_in_order() {
             true => transfer.steps_to_span(PIECE_BYTES / width, GAP_BYTES / width),
             false => transfer.steps_to_count(tile_len(transfer, dtype)),
@@ -357,12 +360,13 @@ impl Context<'_> {
         transfer: &mut Transfer<'_>,
         is_scrap: bool,
     ) -> Result<()> {
-        let (source, from) = (transfer.source(), tensor.dtype);
+        let source = transfer.source();
+        let from = tensor.fetched_as(dtype);
         if from == dtype && source.is_contiguous() {
-            return self.fetch(tensor, source.offset, transfer.output(), is_scrap);
+            return self.fetch(tensor, from, source.offset, transfer.output(), is_scrap);
         }
         self.with_scratch(transfer.span() * from.size(), |span| {
-            self.fetch(tensor, source.offset, span, is_scrap)?;
+            self.fetch(tensor, from, source.offset, span, is_scrap)?;
             if source.is_contiguous() {
                 return cast::cast(from, span, dtype, transfer.output());
             }
@@ -379,10 +383,25 @@ impl Context<'_> {
     }
 
     /// Fills `out` from the flat array under a tensor.
-    fn fetch(self, tensor: &Tensor, start: usize, out: &mut [u8], is_scrap: bool) -> Result<()> {
+    fn fetch(
+        self,
+        tensor: &Tensor,
+        dtype: DType,
+        start: usize,
+        out: &mut [u8],
+        is_scrap: bool,
+    ) -> Result<()> {
         let storage = match &tensor.source {
             Source::Stored(storage) => storage,
-            Source::Derived(derive) => return derive.fill(start, out, self),
+            Source::Derived(derived) => {
+                return evaluate::Piece {
+                    context: self,
+                    start,
+                    dtype,
+                    out,
+                }
+                .evaluate(derived);
+            }
             Source::Unreadable(error) => return Err((**error).clone()),
         };
         let (blob, start) = (storage.blob()?, (start * tensor.dtype.size()) as u64);

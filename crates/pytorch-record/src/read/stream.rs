@@ -86,6 +86,7 @@ pub fn for_each_window<const N: usize>(
         if total < 1 << 18 && lanes.len() < 256 {
             work();
         } else {
+            super::workers::start();
             (0..rayon::current_num_threads().min(MOST_WORKERS))
                 .into_par_iter()
                 .for_each(|_| work());

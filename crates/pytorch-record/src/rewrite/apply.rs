@@ -7,8 +7,9 @@ use foldhash::HashMap;
 use super::pattern::replace;
 use super::{Action, Compiled, Entry, Pairing, Step, Table};
 use crate::error::{Result, bail, error};
+use crate::tensor::expression::Twin;
 use crate::tensor::layout::{check_shape, is_permutation};
-use crate::tensor::{Dims, Tensor, derived};
+use crate::tensor::{Dims, Tensor};
 use crate::{limits, text};
 
 /// Returns the number of keys changed in each round.
@@ -160,7 +161,7 @@ fn transform(action: &Action, mut entry: Entry) -> Result<Entry> {
         &Action::Cast { dtype } => {
             marks.has_fixed_dtype = true;
             entry.check_cast(dtype)?;
-            derived::cast_to(&tensor, dtype)?
+            tensor.cast(dtype)?
         }
         &Action::Shard {
             dim,
@@ -269,7 +270,7 @@ fn rotate(tensor: &Tensor, to: Pairing, head_dim: usize, rotated: usize) -> Resu
         .permute(&[0, 2, 1, 3])
         .reshape(&[heads, rotated, width]);
     Ok(
-        derived::concat(&[turned, by_head.narrow(1, rotated, head_dim - rotated)], 1)?
+        Tensor::concat(&[turned, by_head.narrow(1, rotated, head_dim - rotated)], 1)?
             .reshape(tensor.shape()),
     )
 }
@@ -347,7 +348,7 @@ fn join(rule: &Compiled, to: &str, dim: isize, step: Step, table: &mut Table) ->
 fn joined_tensor(entries: &[&Entry], dim: isize, is_stack: bool) -> Result<Tensor> {
     let first = entries[0].tensor.shape();
     if !is_stack {
-        return derived::concat(
+        return Tensor::concat(
             &entries
                 .iter()
                 .map(|entry| entry.tensor.clone())
@@ -367,7 +368,7 @@ fn joined_tensor(entries: &[&Entry], dim: isize, is_stack: bool) -> Result<Tenso
     let mut shape = Dims::from_slice(first);
     let dim = axis(dim, &[first, &[entries.len()]].concat())?;
     shape.insert(dim, 1);
-    derived::concat(
+    Tensor::concat(
         &entries
             .iter()
             .map(|entry| entry.tensor.reshape(&shape))
@@ -388,11 +389,11 @@ fn tie(rule: &Compiled, to: &str, step: Step, table: &mut Table) -> Result<usize
         match positions.get(&*key) {
             Some(&position) => {
                 let stored = &table.entries[position];
-                let tensor = derived::agreeing(
-                    &entry.tensor,
-                    &stored.tensor,
-                    format!("{key} is tied to {}", entry.key),
-                )?;
+                let claim = format!("{key} is tied to {}", entry.key);
+                let tensor = entry.tensor.agreeing_with(vec![Twin {
+                    tensor: stored.tensor.clone(),
+                    claim,
+                }])?;
                 if changes
                     .insert(
                         position,
@@ -415,6 +416,7 @@ fn tie(rule: &Compiled, to: &str, step: Step, table: &mut Table) -> Result<usize
             }),
         }
     }
+    crate::format::check_tensor_count(table.entries.len() + added.len())?;
     let count = changes.len() + added.len();
     splice(table, step, changes);
     added.iter_mut().for_each(|entry| entry.took(step));

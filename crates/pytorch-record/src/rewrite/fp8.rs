@@ -7,7 +7,7 @@ use super::{Entry, Step, Table};
 use crate::error::{Result, bail};
 use crate::format::Checkpoint;
 use crate::io::read_json;
-use crate::tensor::derived::{self, Scales};
+use crate::tensor::expression::Scales;
 use crate::tensor::{DType, Dims, Tensor};
 use crate::text;
 
@@ -161,19 +161,16 @@ impl Fp8 {
             );
         };
         let factors = if scale.tensor.dtype == DType::F64 {
-            derived::cast_to(&scale.tensor, DType::F32)?
+            scale.tensor.cast(DType::F32)?
         } else {
             scale.tensor.clone()
         };
-        derived::scaled(
-            weight,
-            Scales {
-                block,
-                factors,
-                zero_points: None,
-                in_f32: false,
-            },
-        )
+        weight.scaled(Scales {
+            block,
+            factors,
+            zero_points: None,
+            in_f32: false,
+        })
     }
 
     fn block_for(&self, weight: &[usize], scale: &[usize]) -> Option<Dims> {

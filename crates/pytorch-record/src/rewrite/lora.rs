@@ -10,7 +10,7 @@ use super::{Entry, Step, Table, compile_regex};
 use crate::error::{Result, bail, error};
 use crate::format::{Checkpoint, Stored};
 use crate::io::{Entries, read_json};
-use crate::tensor::{DType, Tensor, derived};
+use crate::tensor::{DType, Tensor};
 use crate::text;
 
 const CONFIG: &str = "adapter_config.json";
@@ -271,10 +271,9 @@ impl Adapter {
         if base.shape().first() != left.shape().first() {
             return Err(misfit());
         }
-        Ok(derived::plus_product(
-            base,
-            &left,
-            &right,
+        Ok(base.plus_product(
+            left,
+            right,
             alpha
                 / if self.is_rank_stabilized {
                     stated_rank.sqrt()

@@ -266,7 +266,7 @@ impl Entry {
                 "these FP8 values mean nothing without their scale, which is kept apart; set a float dtype for the whole load (--dtype)"
             ));
         }
-        crate::read::cast::check(self.tensor.dtype, dtype)
+        self.tensor.dtype.check_cast(dtype)
     }
 
     /// The dtype it takes in a load whose floats become `float`.

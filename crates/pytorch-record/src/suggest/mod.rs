@@ -47,6 +47,7 @@ pub fn fix(record: &Record, target: &Target, table: &Table, plan: &Plan) -> Fix 
         .into_iter()
         .filter(|&torch| misfits(plan) > 0 && (!torch || has_torch_names))
     {
+        crate::read::workers::start();
         let mut draft = Draft {
             record,
             table: table.clone(),

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use safetensors::Dtype as Safe;
 
-use crate::error::{Error, error};
+use crate::error::{Error, bail, error};
 use crate::text;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -97,6 +97,37 @@ impl DType {
 
     pub(crate) fn is_float8(self) -> bool {
         self.is_float() && self.size() == 1
+    }
+
+    /// A float that models compute with: f16, bf16, f32 or f64.
+    pub(crate) fn is_wide_float(self) -> bool {
+        self.is_float() && !self.is_float8()
+    }
+
+    /// The narrowest float in which arithmetic on these values loses nothing to speak of.
+    pub(crate) fn at_least_f32(self) -> Self {
+        if self == Self::F64 { self } else { Self::F32 }
+    }
+
+    /// Fails if there is no cast to `to` at all, whatever the values.
+    pub(crate) fn check_cast(self, to: Self) -> Result<(), Error> {
+        let is_number = |dtype: Self| !matches!(dtype.kind(), Kind::Complex | Kind::Packed);
+        if self == to {
+            return Ok(());
+        }
+        if !(is_number(self) && is_number(to)) {
+            bail!(
+                Cast,
+                "{self} cannot be cast to {to}; drop the tensor if it is not needed"
+            );
+        }
+        if to.is_float8() {
+            bail!(
+                Cast,
+                "{self} cannot be cast to {to}, which would need a scale; use f16, bf16, f32 or f64"
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn is_integer(self) -> bool {

@@ -146,6 +146,13 @@ impl Layout {
 }
 
 impl Block {
+    pub fn whole(shape: &[usize]) -> Self {
+        Self {
+            corner: smallvec![0; shape.len()],
+            shape: shape.into(),
+        }
+    }
+
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }

@@ -1,81 +1,77 @@
-//! A tensor is a description: a dtype, a layout, and a flat array that is either stored or derived from other tensors.
-//! Views change only the layout. [`Reader`] is the one routine that turns a description into bytes.
+//! A tensor is a description: a dtype, a layout, and a flat array that is either stored or
+//! derived from other tensors. Views change only the layout. Nothing here reads a value.
 
-pub mod derived;
 mod dtype;
+pub mod expression;
 pub mod layout;
 pub mod storage;
+mod tiles;
 
 use std::sync::Arc;
 
 pub use dtype::DType;
 pub(crate) use dtype::Kind;
-
+use expression::{Derived, Operation};
 use layout::Block;
 pub use layout::{Dims, Layout};
 pub use storage::{Storage, check_crc};
+pub use tiles::{Tile, covers_once};
 
-use crate::error::{Error, Result, bail};
+use crate::error::{Error, Result, bail, error};
 use crate::io::{Blob, input};
-use crate::read::Context;
 
 #[derive(Clone)]
 pub struct Tensor {
     pub dtype: DType,
     pub layout: Layout,
     pub source: Source,
-    /// A rank's share of a tensor: reading it never reads the rest of the storage just to check a CRC.
+    /// A rank's share of a tensor: reading it never reads the rest of the storage just to check
+    /// a CRC.
     pub is_share: bool,
 }
 
+/// The flat array that a tensor is a view of.
 #[derive(Clone)]
 pub enum Source {
     Stored(Arc<Storage>),
-    Derived(Arc<dyn Derive>),
+    Derived(Arc<Derived>),
     Unreadable(Arc<Error>),
 }
 
-/// A flat array computed from other tensors, piece by piece.
-pub trait Derive: Send + Sync {
-    /// Writes the elements from position `start` on.
-    fn fill(&self, start: usize, out: &mut [u8], context: Context<'_>) -> Result<()>;
+/// Equal for exact aliases: the same view of the same array.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Identity<'a> {
+    /// The array's address.
+    pub array: usize,
+    dtype: DType,
+    layout: &'a Layout,
 }
-
-/// Equal for exact aliases: the same view of the same storage.
-pub type Identity<'a> = (usize, DType, &'a Layout);
 
 impl Tensor {
     /// A view of a storage. One that reaches outside is unreadable.
     pub fn stored(storage: Arc<Storage>, dtype: DType, layout: Layout) -> Result<Self> {
-        layout::check_shape(&layout.shape)?;
-        if layout.shape.len() != layout.strides.len() {
+        let Layout {
+            shape,
+            strides,
+            offset,
+        } = &layout;
+        layout::check_shape(shape)?;
+        if shape.len() != strides.len() {
             bail!(
                 Damaged,
-                "corrupt tensor: the shape {:?} has the strides {:?}",
-                layout.shape,
-                layout.strides
+                "corrupt tensor: the shape {shape:?} has the strides {strides:?}"
             );
         }
         let available = storage.len / dtype.size() as u64;
         if layout.end().is_none_or(|end| end as u64 > available) {
-            let Layout {
-                shape,
-                strides,
-                offset,
-            } = &layout;
-            let error = crate::error::error!(
+            let error = error!(
                 Damaged,
-                "corrupt tensor: shape {shape:?}, strides {strides:?} and offset {offset} reach outside \
-                 its storage of {available} elements"
+                "corrupt tensor: shape {shape:?}, strides {strides:?} and offset {offset} reach \
+                 outside its storage of {available} elements"
             );
             return Ok(Self::unreadable(dtype, shape, error));
         }
-        Ok(Self {
-            dtype,
-            layout,
-            source: Source::Stored(storage),
-            is_share: false,
-        })
+        Ok(Self::new(dtype, layout, Source::Stored(storage)))
     }
 
     /// Elements in C order.
@@ -84,21 +80,48 @@ impl Tensor {
         Self::stored(Storage::new(blob), dtype, Layout::contiguous(shape))
     }
 
-    pub fn derived(dtype: DType, shape: &[usize], derive: impl Derive + 'static) -> Self {
-        Self {
-            dtype,
-            layout: Layout::contiguous(shape),
-            source: Source::Derived(Arc::new(derive)),
-            is_share: false,
-        }
+    /// Little-endian elements in C order.
+    pub fn from_bytes(bytes: Vec<u8>, dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::from_blob(Blob::memory(Arc::new(bytes)), dtype, shape)
+    }
+
+    /// One value everywhere.
+    pub fn constant(value: f32, shape: &[usize]) -> Self {
+        let storage = Storage::new(Blob::memory(Arc::new(value.to_le_bytes())));
+        let layout = Layout {
+            shape: shape.into(),
+            strides: smallvec::smallvec![0; shape.len()],
+            offset: 0,
+        };
+        Self::new(DType::F32, layout, Source::Stored(storage))
     }
 
     /// A tensor that fails only a caller who reads it.
     pub fn unreadable(dtype: DType, shape: &[usize], error: Error) -> Self {
+        Self::new(
+            dtype,
+            Layout::contiguous(shape),
+            Source::Unreadable(Arc::new(error)),
+        )
+    }
+
+    /// What an operation gives. It is unreadable if an input is, or if it lies too deep.
+    fn derived(dtype: DType, shape: &[usize], operation: Operation) -> Self {
+        match Derived::new(operation, dtype, shape) {
+            Ok(derived) => Self::new(
+                dtype,
+                Layout::contiguous(shape),
+                Source::Derived(Arc::new(derived)),
+            ),
+            Err(error) => Self::unreadable(dtype, shape, error),
+        }
+    }
+
+    fn new(dtype: DType, layout: Layout, source: Source) -> Self {
         Self {
             dtype,
-            layout: Layout::contiguous(shape),
-            source: Source::Unreadable(Arc::new(error)),
+            layout,
+            source,
             is_share: false,
         }
     }
@@ -122,28 +145,50 @@ impl Tensor {
 
     /// Why the tensor cannot be read, if that is known without trying.
     pub fn problem(&self) -> Option<&Error> {
-        if let Source::Unreadable(error) = &self.source {
-            Some(error)
-        } else {
-            None
+        match &self.source {
+            Source::Unreadable(error) => Some(error),
+            _ => None,
         }
     }
 
     pub fn storage(&self) -> Option<&Arc<Storage>> {
-        if let Source::Stored(storage) = &self.source {
-            Some(storage)
+        match &self.source {
+            Source::Stored(storage) => Some(storage),
+            _ => None,
+        }
+    }
+
+    fn derivation(&self) -> Option<&Derived> {
+        match &self.source {
+            Source::Derived(derived) => Some(derived),
+            _ => None,
+        }
+    }
+
+    /// The dtype in which to fetch the array for a caller who wants `wanted`. Arithmetic rounds
+    /// once, to the caller's floats, so that a small update to bf16 weights survives in f32.
+    pub fn fetched_as(&self, wanted: DType) -> DType {
+        let is_unrounded = self
+            .derivation()
+            .is_some_and(|derived| derived.is_unrounded);
+        if is_unrounded && wanted.is_wide_float() {
+            wanted
         } else {
-            None
+            self.dtype
         }
     }
 
     pub fn identity(&self) -> Identity<'_> {
-        let address = match &self.source {
+        let array = match &self.source {
             Source::Stored(storage) => Arc::as_ptr(storage).addr(),
-            Source::Derived(derive) => Arc::as_ptr(derive).addr(),
+            Source::Derived(derived) => Arc::as_ptr(derived).addr(),
             Source::Unreadable(error) => Arc::as_ptr(error).addr(),
         };
-        (address, self.dtype, &self.layout)
+        Identity {
+            array,
+            dtype: self.dtype,
+            layout: &self.layout,
+        }
     }
 
     pub fn block(&self, block: &Block) -> Self {
@@ -151,11 +196,9 @@ impl Tensor {
     }
 
     pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Self {
-        let mut block = Block {
-            corner: smallvec::smallvec![0; self.shape().len()],
-            shape: self.layout.shape.clone(),
-        };
-        (block.corner[dim], block.shape[dim]) = (start, len);
+        let mut block = Block::whole(self.shape());
+        block.corner[dim] = start;
+        block.shape[dim] = len;
         self.block(&block)
     }
 
@@ -165,19 +208,28 @@ impl Tensor {
 
     /// Reverses the dimensions.
     pub fn transpose(&self) -> Self {
-        self.permute(&(0..self.shape().len()).rev().collect::<Dims>())
+        let reversed: Dims = (0..self.shape().len()).rev().collect();
+        self.permute(&reversed)
     }
 
     /// The same elements in C order under a shape of the same size.
     pub fn reshape(&self, shape: &[usize]) -> Self {
-        if self.layout.is_contiguous() {
-            self.with_layout(Layout {
-                offset: self.layout.offset,
-                ..Layout::contiguous(shape)
-            })
-        } else {
-            derived::copied(self, self.dtype).reshape(shape)
+        if !self.layout.is_contiguous() {
+            return Self::derived(self.dtype, shape, Operation::Packed(self.clone()));
         }
+        self.with_layout(Layout {
+            offset: self.layout.offset,
+            ..Layout::contiguous(shape)
+        })
+    }
+
+    /// A stored tensor's bits as another dtype of the same width.
+    pub fn reinterpret(&self, dtype: DType) -> Option<Self> {
+        let is_possible = self.storage().is_some() && dtype.size() == self.dtype.size();
+        is_possible.then(|| Self {
+            dtype,
+            ..self.clone()
+        })
     }
 
     fn with_layout(&self, layout: Layout) -> Self {

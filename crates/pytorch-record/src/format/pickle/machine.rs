@@ -114,11 +114,11 @@ impl Machine<'_> {
                 self.stack.push(value);
             }
         }
-        if self.stack.len() + self.marks.len() > limits::PICKLE_STACK {
+        if self.marks.len() > limits::OPEN_MARKS {
             bail!(
                 Limit,
                 "nested too deeply: over the limit of {} open items",
-                limits::PICKLE_STACK
+                limits::OPEN_MARKS
             );
         }
         Ok(None)

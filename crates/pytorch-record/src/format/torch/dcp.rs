@@ -13,7 +13,7 @@ use crate::format::pickle::{Pickle, Value};
 use crate::format::{Checkpoint, Nesting, Stored, Values, check_tensor_count, open_blob};
 use crate::io::Blob;
 use crate::tensor::layout::{Block, check_shape};
-use crate::tensor::{DType, Dims, Tensor, derived};
+use crate::tensor::{Dims, Tensor, Tile, covers_once};
 use crate::{limits, text};
 
 pub const METADATA: &str = ".metadata";
@@ -161,33 +161,30 @@ fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Res
         let blob = chunks
             .remove(&(key.into(), Some(block.corner.clone())))
             .ok_or_else(corrupt)?;
-        tiles.push((block.clone(), chunk_tensor(blob, dtype, block.shape)));
+        let tensor = Tensor::unopened(dtype, &block.shape, blob, open_chunk);
+        tiles.push(Tile {
+            place: block,
+            tensor,
+        });
     }
-    if !derived::covers_once(&shape, tiles.iter().map(|tile| &tile.0)) {
+    if !covers_once(&shape, &tiles) {
         let error = error!(
             Damaged,
             "its chunks overlap or leave gaps in {shape:?}, as when a rank's save did not finish"
         );
         return Ok(Tensor::unreadable(dtype, &shape, error));
     }
-    Ok(derived::tiled(dtype, &shape, tiles))
+    Ok(Tensor::tiled(dtype, &shape, tiles))
 }
 
 /// A chunk is a whole `torch.save` file. It is opened only if it is needed, so a rank leaves other ranks' alone.
-fn chunk_tensor(blob: Blob, dtype: DType, shape: Dims) -> Tensor {
-    derived::deferred(dtype, &shape.clone(), move || {
-        let opened = open_blob(&blob, Nesting::outermost(&blob));
-        blob.input.check_unchanged()?;
-        match &opened?.tensors[..] {
-            [Stored { tensor, .. }] if (tensor.dtype, tensor.shape()) == (dtype, &shape[..]) => {
-                Ok(tensor.clone())
-            }
-            _ => bail!(
-                Damaged,
-                "corrupt distributed checkpoint: a chunk is not the {shape:?} {dtype} that its metadata says"
-            ),
-        }
-    })
+fn open_chunk(file: &Blob) -> Result<Tensor> {
+    let opened = open_blob(file, Nesting::outermost(file));
+    file.input.check_unchanged()?;
+    match &opened?.tensors[..] {
+        [only] => Ok(only.tensor.clone()),
+        _ => Err(corrupt()),
+    }
 }
 
 /// The planner remembers each key's path through the nested dicts that were saved.

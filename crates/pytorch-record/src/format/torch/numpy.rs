@@ -6,7 +6,7 @@ use super::rebuild::dims;
 use crate::error::{Result, bail};
 use crate::format::pickle::{Pickle, Value};
 use crate::io::Blob;
-use crate::tensor::derived::{self, Fixup};
+use crate::tensor::expression::Fixup;
 use crate::tensor::{DType, Dims, Tensor};
 
 /// A numeric or boolean array.
@@ -128,7 +128,7 @@ impl Array {
         }
         let stored = Tensor::from_blob(data, self.dtype, &self.stored_shape)?;
         Ok(if self.is_big_endian {
-            derived::fixed_up(&stored, Fixup::SwapBytes)
+            stored.fixed_up(Fixup::SwapBytes)
         } else {
             stored
         }

@@ -10,7 +10,7 @@ use crate::error::{Result, bail, error};
 use crate::format::zip::Archive;
 use crate::format::{Checkpoint, Nesting, Stored, open_blob};
 use crate::io::{Blob, Entries, read_json};
-use crate::tensor::derived::{self, Fixup};
+use crate::tensor::expression::Fixup;
 use crate::tensor::{DType, Layout, Storage, Tensor};
 use crate::text;
 
@@ -87,7 +87,7 @@ pub fn open(archive: &Archive, root: &str, nesting: Nesting) -> Result<Checkpoin
                         .view(storages[&entry].clone())
                         .map_err(|error| error.within(&key))?;
                     let tensor = if is_big_endian {
-                        derived::fixed_up(&tensor, Fixup::SwapBytes)
+                        tensor.fixed_up(Fixup::SwapBytes)
                     } else {
                         tensor
                     };

@@ -9,7 +9,7 @@ use super::{legacy, numpy};
 use crate::error::{Error, Result, bail, error};
 use crate::format::pickle::{Id, Object, Pickle, Value};
 use crate::io::Blob;
-use crate::tensor::derived::{self, Fixup, Scales, SparseIndices};
+use crate::tensor::expression::{CompressedIndices, Fixup, Scales, SparseIndices};
 use crate::tensor::layout::check_shape;
 use crate::tensor::{DType, Dims, Layout, Storage, Tensor};
 
@@ -296,7 +296,7 @@ impl<'a> Rebuilder<'a> {
                 "device_tensor_from_cpu_tensor" | "device_tensor_from_numpy" | "xla_tensor",
                 [data, to, device, ..],
             ) => {
-                let tensor = derived::cast_to(&self.nested(*data, depth)?.0, dtype(pickle, *to)?)?;
+                let tensor = self.nested(*data, depth)?.0.cast(dtype(pickle, *to)?)?;
                 Ok((
                     tensor,
                     pickle.text(*device).map(|device| self.intern(device)),
@@ -381,18 +381,14 @@ impl<'a> Rebuilder<'a> {
             (_, Err(error)) => Tensor::unreadable(DType::Bits8, &layout.shape, error),
         };
         if self.is_big_endian && named_dtype.is_none() && tensor.storage().is_some() {
-            let (address, dtype, layout) = tensor.identity();
-            let swap = || derived::fixed_up(&tensor, Fixup::SwapBytes);
-            tensor = self
-                .swapped
-                .entry((address, dtype, layout.clone()))
-                .or_insert_with(swap)
-                .clone();
+            let view = (tensor.identity().array, tensor.dtype, tensor.layout.clone());
+            let swap = || tensor.fixed_up(Fixup::SwapBytes);
+            tensor = self.swapped.entry(view).or_insert_with(swap).clone();
         }
         for (flag, fixup) in [("conj", Fixup::Conjugate), ("neg", Fixup::Negate)] {
             if metadata.and_then(|&metadata| pickle.item(metadata, flag)) == Some(Value::Bool(true))
             {
-                tensor = derived::fixed_up(&tensor, fixup);
+                tensor = tensor.fixed_up(fixup);
             }
         }
         Ok((tensor, Some(device)))
@@ -427,15 +423,12 @@ impl<'a> Rebuilder<'a> {
             self.numbers(factors, depth)?,
             Some(self.numbers(zero_points, depth)?),
         );
-        derived::scaled(
-            values,
-            Scales {
-                block,
-                factors,
-                zero_points,
-                in_f32: quantizer.len() == 3,
-            },
-        )
+        values.scaled(Scales {
+            block,
+            factors,
+            zero_points,
+            in_f32: quantizer.len() == 3,
+        })
     }
 
     /// A tensor, a list of numbers or one number.
@@ -481,12 +474,12 @@ impl<'a> Rebuilder<'a> {
                         (self.nested(starts, depth)?.0, self.nested(plain, depth)?.0);
                     let (by_column, has_blocks) = (kind.ends_with('c'), kind.starts_with('b'));
                     (
-                        SparseIndices::Compressed {
+                        SparseIndices::Compressed(CompressedIndices {
                             starts,
                             plain,
                             by_column,
                             has_blocks,
-                        },
+                        }),
                         values,
                         shape,
                     )
@@ -495,7 +488,7 @@ impl<'a> Rebuilder<'a> {
             };
         let (values, device) = self.nested(values, depth)?;
         Ok((
-            derived::densified(indices, values, &dims(pickle, shape).ok_or_else(bad)?)?,
+            Tensor::densified(indices, values, &dims(pickle, shape).ok_or_else(bad)?)?,
             device,
         ))
     }

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
-use crate::error::{Result, error};
+use crate::error::Result;
+use crate::io::zeroed;
 use crate::tensor::DType;
-use crate::text::byte_size;
 
 /// An ordinary `Vec` of the elements' width, so that a framework can take it over without a copy.
 pub enum Buffer {
@@ -23,13 +23,6 @@ macro_rules! any_width {
             Buffer::Eight($vec) => $body,
         }
     };
-}
-
-/// Untouched memory, or an error where `vec![0; len]` would abort.
-pub fn zeroed<T: Pod>(len: usize) -> Result<Vec<T>> {
-    let bytes = (len as u64).saturating_mul(size_of::<T>() as u64);
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| error!(Limit, "out of memory: cannot allocate {}", byte_size(bytes)))
 }
 
 impl Buffer {

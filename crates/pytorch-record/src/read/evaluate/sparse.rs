@@ -1,92 +1,84 @@
 //! Sparse tensors, as dense ones.
 
-use super::Lazy;
 use crate::error::{Error, Result, error};
-use crate::read::{Buffer, Context, Reader, cast, zeroed};
-use crate::tensor::layout::check_shape;
+use crate::io::zeroed;
+use crate::read::{Buffer, Reader, cast};
+use crate::tensor::expression::{CompressedIndices, SparseIndices};
 use crate::tensor::{DType, Dims, Kind, Layout, Tensor};
 
-pub enum SparseIndices {
-    /// `[sparse dimensions, entries]`.
-    Coordinates(Tensor),
-    /// CSR, CSC, and their forms with blocks. Leading dimensions are batches.
-    Compressed {
-        starts: Tensor,
-        plain: Tensor,
-        by_column: bool,
-        has_blocks: bool,
-    },
-}
-
-/// Where each run of `run_len` values goes.
-struct Runs {
+/// A sparse tensor's values, and where each run of `run_len` of them goes.
+pub struct Runs {
     run_len: usize,
-    /// The run's dense position, and its number among the values; sorted.
-    places: Vec<(usize, usize)>,
+    /// Sorted.
+    runs: Vec<Run>,
     values: Buffer,
 }
 
-pub fn densified(indices: SparseIndices, values: Tensor, shape: &[usize]) -> Result<Tensor> {
-    check_shape(shape)?;
-    let (dtype, dense) = (values.dtype, Layout::contiguous(shape));
-    let runs = Lazy::new(move || {
-        let (starts, run_len) = match &indices {
-            SparseIndices::Coordinates(coordinates) => coordinate_runs(coordinates, &dense),
-            SparseIndices::Compressed {
-                starts,
-                plain,
-                by_column,
-                has_blocks,
-            } => compressed_runs([starts, plain, &values], &dense, *by_column, *has_blocks),
-        }?;
-        if starts.len().checked_mul(run_len) != Some(values.count()) {
-            return Err(corrupt());
-        }
-        let mut places: Vec<_> = starts.into_iter().zip(0..).collect();
-        places.sort_unstable();
-        Ok(Runs {
-            run_len,
-            places,
-            values: Reader::read_serially(stored(&values)?, dtype)?,
-        })
-    });
-    Ok(Tensor::derived(
-        dtype,
-        shape,
-        move |start: usize, out: &mut [u8], _: Context<'_>| runs.get()?.fill(dtype, start, out),
-    ))
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Run {
+    /// Its position in the dense tensor.
+    place: usize,
+    /// Its rank among the runs of the values.
+    number: usize,
+}
+
+/// The dense position of each run, in the order of the values.
+struct Places {
+    starts: Vec<usize>,
+    run_len: usize,
 }
 
 impl Runs {
-    fn fill(&self, dtype: DType, start: usize, out: &mut [u8]) -> Result<()> {
-        let (width, end) = (dtype.size(), start + out.len() / dtype.size());
+    pub fn locate(indices: &SparseIndices, values: &Tensor, shape: &[usize]) -> Result<Self> {
+        let dense = Layout::contiguous(shape);
+        let Places { starts, run_len } = match indices {
+            SparseIndices::Coordinates(coordinates) => coordinate_places(coordinates, &dense)?,
+            SparseIndices::Compressed(indices) => compressed_places(indices, values, &dense)?,
+        };
+        if starts.len().checked_mul(run_len) != Some(values.count()) {
+            return Err(corrupt());
+        }
+        let numbered = starts.into_iter().enumerate();
+        let mut runs: Vec<_> = numbered
+            .map(|(number, place)| Run { place, number })
+            .collect();
+        runs.sort_unstable();
+        let values = Reader::read_serially(stored(values)?, values.dtype)?;
+        Ok(Self {
+            run_len,
+            runs,
+            values,
+        })
+    }
+
+    pub fn fill(&self, dtype: DType, start: usize, out: &mut [u8]) -> Result<()> {
+        let width = dtype.size();
+        let end = start + out.len() / width;
         out.fill(0);
         let first = self
-            .places
-            .partition_point(|&(place, _)| place + self.run_len <= start);
-        let mut previous = None;
-        for &(place, number) in self.places[first..]
-            .iter()
-            .take_while(|&&(place, _)| place < end)
-        {
-            let (from, to) = (place.max(start), (place + self.run_len).min(end));
-            let values = &self.values.bytes()[(number * self.run_len + from - place) * width..]
-                [..(to - from) * width];
-            let out = &mut out[(from - start) * width..(to - start) * width];
-            if previous.replace(place) == Some(place) {
-                add(dtype, out, values)?
+            .runs
+            .partition_point(|run| run.place + self.run_len <= start);
+        let mut previous_place = None;
+        for run in self.runs[first..].iter().take_while(|run| run.place < end) {
+            let from = run.place.max(start);
+            let len = (run.place + self.run_len).min(end) - from;
+            let first_value = run.number * self.run_len + from - run.place;
+            let values = &self.values.bytes()[first_value * width..][..len * width];
+            let out = &mut out[(from - start) * width..][..len * width];
+            if previous_place == Some(run.place) {
+                add(dtype, out, values)?;
             } else {
-                out.copy_from_slice(values)
+                out.copy_from_slice(values);
             }
+            previous_place = Some(run.place);
         }
         // Torch adds the values to zeros, which turns -0 into 0.
-        if dtype.is_float() && !dtype.is_float8() {
-            let is_negative_zero = |number: &&mut [u8]| {
-                number[width - 1] == 0x80 && number[..width - 1].iter().all(|&byte| byte == 0)
-            };
-            out.chunks_mut(width)
-                .filter(is_negative_zero)
-                .for_each(|number| number.fill(0));
+        if dtype.is_wide_float() {
+            for number in out.chunks_mut(width) {
+                if number[width - 1] == 0x80 && number[..width - 1].iter().all(|&byte| byte == 0) {
+                    number.fill(0);
+                }
+            }
         }
         Ok(())
     }
@@ -99,7 +91,7 @@ fn add(dtype: DType, sums: &mut [u8], values: &[u8]) -> Result<()> {
         .chunks_mut(number.size())
         .zip(values.chunks(number.size()))
     {
-        if number.is_float() && !number.is_float8() {
+        if number.is_wide_float() {
             let (mut a, mut b) = ([0.0], [0.0]);
             cast::widen(number, sum, &mut a);
             cast::widen(number, value, &mut b);
@@ -148,7 +140,7 @@ fn read_indices(tensor: &Tensor) -> Result<Vec<usize>> {
         .collect()
 }
 
-fn coordinate_runs(coordinates: &Tensor, dense: &Layout) -> Result<(Vec<usize>, usize)> {
+fn coordinate_places(coordinates: &Tensor, dense: &Layout) -> Result<Places> {
     let &[rank, entries] = coordinates.shape() else {
         return Err(corrupt());
     };
@@ -166,23 +158,27 @@ fn coordinate_runs(coordinates: &Tensor, dense: &Layout) -> Result<(Vec<usize>, 
     })?;
     for (dim, indices) in indices.chunks(entries.max(1)).enumerate() {
         for (start, &index) in starts.iter_mut().zip(indices) {
-            *start += Some(index)
-                .filter(|&index| index < dense.shape[dim])
-                .ok_or_else(corrupt)?
-                * dense.strides[dim];
+            if index >= dense.shape[dim] {
+                return Err(corrupt());
+            }
+            *start += index * dense.strides[dim];
         }
     }
-    Ok((starts, run_len))
+    Ok(Places { starts, run_len })
 }
 
 /// Each row of each block is a run.
-fn compressed_runs(
-    parts: [&Tensor; 3],
+fn compressed_places(
+    indices: &CompressedIndices,
+    values: &Tensor,
     dense: &Layout,
-    by_column: bool,
-    has_blocks: bool,
-) -> Result<(Vec<usize>, usize)> {
-    let [starts, plain, values] = parts;
+) -> Result<Places> {
+    let &CompressedIndices {
+        ref starts,
+        ref plain,
+        by_column,
+        has_blocks,
+    } = indices;
     let (&lines, batch) = starts.shape().split_last().ok_or_else(corrupt)?;
     let (&entries, plain_batch) = plain.shape().split_last().ok_or_else(corrupt)?;
     let Some((dense_batch, &[rows, columns, ref cell @ ..])) =
@@ -211,11 +207,9 @@ fn compressed_runs(
     {
         return Err(corrupt());
     }
-    let (cell, starts, plain) = (
-        cell.iter().product::<usize>(),
-        read_indices(starts)?,
-        read_indices(plain)?,
-    );
+    let cell: usize = cell.iter().product();
+    let starts = read_indices(starts)?;
+    let plain = read_indices(plain)?;
     let mut places = Vec::new();
     for (matrix, (starts, plain)) in starts
         .chunks(lines)
@@ -241,5 +235,8 @@ fn compressed_runs(
             }
         }
     }
-    Ok((places, width.saturating_mul(cell)))
+    Ok(Places {
+        starts: places,
+        run_len: width.saturating_mul(cell),
+    })
 }

@@ -1,0 +1,336 @@
+//! Tensors that are computed from others, as data that can be inspected. `read` evaluates them.
+
+use std::any::Any;
+use std::sync::OnceLock;
+
+use super::layout::check_shape;
+use super::{DType, Dims, Layout, Tensor, Tile};
+use crate::error::{Result, bail};
+use crate::io::Blob;
+use crate::limits;
+
+/// How a flat array is made from other tensors.
+pub enum Operation {
+    /// A view's elements in C order.
+    Packed(Tensor),
+    /// The values, rounded to another dtype.
+    Cast(Tensor),
+    Fixed {
+        input: Tensor,
+        fixup: Fixup,
+    },
+    /// Boxes that cover the array once: a concatenation, a stack, or the chunks of ranks.
+    Tiled(Vec<Tile>),
+    /// `(value - zero point) * factor`, block by block.
+    Scaled {
+        values: Tensor,
+        scales: Scales,
+    },
+    /// `gain * direction / ‖direction‖`, with one gain and one norm for each block.
+    WeightNorm {
+        gain: Tensor,
+        direction: Tensor,
+        block: Dims,
+    },
+    LowRank(LowRank),
+    Densified {
+        indices: SparseIndices,
+        values: Tensor,
+    },
+    /// The values of `first`. Reading fails where a twin differs from it.
+    Agreed {
+        first: Tensor,
+        twins: Vec<Twin>,
+    },
+    /// The one tensor of a file that is parsed only if it is needed.
+    Unopened {
+        file: Blob,
+        open: fn(&Blob) -> Result<Tensor>,
+    },
+}
+
+/// An operation's result.
+pub struct Derived {
+    pub operation: Operation,
+    pub dtype: DType,
+    pub shape: Dims,
+    /// Whether it can give more digits than its dtype holds.
+    pub is_unrounded: bool,
+    /// Operations on the longest way down to a storage, which evaluation follows by recursion.
+    depth: usize,
+    /// How many stored elements one element takes, at most.
+    reads: usize,
+    prepared: OnceLock<Result<Box<dyn Any + Send + Sync>>>,
+}
+
+/// A change to the stored bits of each element.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Fixup {
+    SwapBytes,
+    Negate,
+    Conjugate,
+}
+
+/// One scale for each block of a tensor, in C order.
+pub struct Scales {
+    /// The size of a block along each dimension.
+    pub block: Dims,
+    pub factors: Tensor,
+    pub zero_points: Option<Tensor>,
+    /// Whether to round to f32 before multiplying, as torch does for a tensor with one scale.
+    pub in_f32: bool,
+}
+
+/// `base + scale * left @ right`, for `[rows, columns]`, `[rows, rank]` and `[rank, columns]`.
+pub struct LowRank {
+    pub base: Tensor,
+    pub left: Tensor,
+    pub right: Tensor,
+    pub scale: f64,
+}
+
+pub enum SparseIndices {
+    /// `[sparse dimensions, entries]`.
+    Coordinates(Tensor),
+    Compressed(CompressedIndices),
+}
+
+/// CSR, CSC, and their forms with blocks. Leading dimensions are batches.
+pub struct CompressedIndices {
+    pub starts: Tensor,
+    pub plain: Tensor,
+    pub by_column: bool,
+    pub has_blocks: bool,
+}
+
+/// A tensor that must equal another.
+#[derive(Clone)]
+pub struct Twin {
+    pub tensor: Tensor,
+    /// Why they must be equal, for the error if they are not.
+    pub claim: String,
+}
+
+impl Operation {
+    fn inputs(&self) -> Vec<&Tensor> {
+        match self {
+            Self::Packed(input) | Self::Cast(input) | Self::Fixed { input, .. } => vec![input],
+            Self::Tiled(tiles) => tiles.iter().map(|tile| &tile.tensor).collect(),
+            Self::Scaled { values, scales } => [values, &scales.factors]
+                .into_iter()
+                .chain(&scales.zero_points)
+                .collect(),
+            Self::WeightNorm {
+                gain, direction, ..
+            } => vec![gain, direction],
+            Self::LowRank(update) => vec![&update.base, &update.left, &update.right],
+            Self::Densified { indices, values } => match indices {
+                SparseIndices::Coordinates(coordinates) => vec![coordinates, values],
+                SparseIndices::Compressed(indices) => vec![&indices.starts, &indices.plain, values],
+            },
+            Self::Agreed { first, twins } => twins
+                .iter()
+                .map(|twin| &twin.tensor)
+                .chain([first])
+                .collect(),
+            Self::Unopened { .. } => Vec::new(),
+        }
+    }
+}
+
+impl Derived {
+    pub(super) fn new(operation: Operation, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let inputs = operation.inputs();
+        if let Some(problem) = inputs.iter().find_map(|input| input.problem()) {
+            return Err(problem.clone());
+        }
+        let below = || inputs.iter().filter_map(|input| input.derivation());
+        let depth = 1 + below().map(|input| input.depth).max().unwrap_or(0);
+        let input_reads = inputs
+            .iter()
+            .map(|input| input.derivation().map_or(1, |input| input.reads));
+        let reads = match operation {
+            Operation::Tiled(_) => input_reads.max().unwrap_or(1),
+            _ => input_reads.sum(),
+        };
+        if depth > limits::OPERATION_DEPTH {
+            bail!(
+                Limit,
+                "it is computed in a chain of steps that is over the limit of {}",
+                limits::OPERATION_DEPTH
+            );
+        }
+        if reads > limits::OPERATION_READS {
+            bail!(
+                Limit,
+                "each of its values is computed from over the limit of {} others",
+                limits::OPERATION_READS
+            );
+        }
+        let is_unrounded = match operation {
+            Operation::LowRank(_) | Operation::WeightNorm { .. } => true,
+            Operation::Packed(_) | Operation::Tiled(_) | Operation::Agreed { .. } => {
+                below().any(|input| input.is_unrounded)
+            }
+            _ => false,
+        };
+        Ok(Self {
+            operation,
+            dtype,
+            shape: shape.into(),
+            is_unrounded,
+            depth,
+            reads,
+            prepared: OnceLock::new(),
+        })
+    }
+
+    /// Something small that every piece needs, such as the scales. It is made on first use.
+    pub fn prepared<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+        match self.prepared.get_or_init(|| Ok(Box::new(make()?))) {
+            Ok(made) => Ok(made.downcast_ref().expect("an operation prepares one type")),
+            Err(error) => Err(error.clone()),
+        }
+    }
+}
+
+impl Tensor {
+    pub fn cast(&self, dtype: DType) -> Result<Self> {
+        self.dtype.check_cast(dtype)?;
+        if dtype == self.dtype {
+            return Ok(self.clone());
+        }
+        Ok(Self::derived(
+            dtype,
+            self.shape(),
+            Operation::Cast(self.clone()),
+        ))
+    }
+
+    pub fn fixed_up(&self, fixup: Fixup) -> Self {
+        let input = self.clone();
+        Self::derived(self.dtype, self.shape(), Operation::Fixed { input, fixup })
+    }
+
+    /// Quantized values as f32.
+    pub fn scaled(&self, scales: Scales) -> Result<Self> {
+        let blocks = block_grid(self.shape(), &scales.block).count();
+        let has_one_for_each = |terms: &Self| terms.count() == blocks;
+        if !has_one_for_each(&scales.factors) || !scales.zero_points.iter().all(has_one_for_each) {
+            bail!(
+                Damaged,
+                "corrupt tensor: {:?} values have {} scales",
+                self.shape(),
+                scales.factors.count()
+            );
+        }
+        let values = self.clone();
+        Ok(Self::derived(
+            DType::F32,
+            self.shape(),
+            Operation::Scaled { values, scales },
+        ))
+    }
+
+    /// This direction at the lengths in `gain`. The norm is taken over each dimension in which
+    /// `gain` has size 1. `None` if the two do not belong together.
+    pub fn with_norm(&self, gain: &Self, dtype: DType) -> Option<Self> {
+        if !(gain.dtype.is_float() && self.dtype.is_float()) {
+            return None;
+        }
+        let block = norm_block(self.shape(), gain.shape())?;
+        let operation = Operation::WeightNorm {
+            gain: gain.clone(),
+            direction: self.clone(),
+            block,
+        };
+        Some(Self::derived(dtype, self.shape(), operation))
+    }
+
+    /// This float tensor, seen as a matrix, plus `scale * left @ right`.
+    pub fn plus_product(&self, left: Self, right: Self, scale: f64) -> Self {
+        let dtype = if self.dtype.is_float8() {
+            DType::F32
+        } else {
+            self.dtype
+        };
+        let base = self.reshape(&[left.shape()[0], right.shape()[1]]);
+        Self::derived(
+            dtype,
+            self.shape(),
+            Operation::LowRank(LowRank {
+                base,
+                left,
+                right,
+                scale,
+            }),
+        )
+    }
+
+    pub fn densified(indices: SparseIndices, values: Self, shape: &[usize]) -> Result<Self> {
+        check_shape(shape)?;
+        Ok(Self::derived(
+            values.dtype,
+            shape,
+            Operation::Densified { indices, values },
+        ))
+    }
+
+    /// These values, which each twin must have too.
+    pub fn agreeing_with(&self, mut twins: Vec<Twin>) -> Result<Self> {
+        twins.retain(|twin| twin.tensor.identity() != self.identity());
+        let (dtype, shape) = (self.dtype, self.shape());
+        for Twin { tensor, claim } in &twins {
+            if tensor.dtype != dtype || tensor.shape() != shape {
+                bail!(
+                    Misfit,
+                    "{claim}, but one is {shape:?} {dtype} and the other {:?} {}",
+                    tensor.shape(),
+                    tensor.dtype
+                );
+            }
+        }
+        if twins.is_empty() {
+            return Ok(self.clone());
+        }
+        let first = self.clone();
+        Ok(Self::derived(
+            dtype,
+            shape,
+            Operation::Agreed { first, twins },
+        ))
+    }
+
+    /// The tensor that `open` finds in `file`, which must have this dtype and shape.
+    pub fn unopened(
+        dtype: DType,
+        shape: &[usize],
+        file: Blob,
+        open: fn(&Blob) -> Result<Self>,
+    ) -> Self {
+        Self::derived(dtype, shape, Operation::Unopened { file, open })
+    }
+}
+
+/// Where each block's scale lies, for blocks of the given size in a tensor of `shape`.
+pub fn block_grid(shape: &[usize], block: &[usize]) -> Layout {
+    let blocks_along = |(&len, &block): (&usize, &usize)| len.div_ceil(block.max(1)).max(1);
+    let counts: Dims = shape.iter().zip(block).map(blocks_along).collect();
+    Layout::contiguous(&counts)
+}
+
+/// The elements of a direction that share one gain.
+fn norm_block(direction: &[usize], gain: &[usize]) -> Option<Dims> {
+    if gain.iter().all(|&len| len == 1) {
+        return Some(direction.into());
+    }
+    if gain.len() != direction.len() {
+        return None;
+    }
+    let block_len = |(&gains, &len): (&usize, &usize)| match gains {
+        _ if gains == len => Some(1),
+        1 => Some(len),
+        _ => None,
+    };
+    gain.iter().zip(direction).map(block_len).collect()
+}
