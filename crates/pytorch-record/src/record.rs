@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::args::{LoadArgs, RuleSource};
 use crate::error::{Error, Result, bail, error};
+use crate::format::values::Query;
 use crate::format::{Folder, Stored, Values};
 use crate::read::stats::{Stats, summarize};
 use crate::read::stream::Progress;
@@ -164,7 +165,9 @@ impl Record {
     /// The dotted path starts at the file's root whatever the top-level key, and an empty one gives everything. Objects
     /// appear as maps of their attributes, and scalar tensors as numbers; other tensors are left out.
     pub fn value<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<T> {
-        let plain = self.plain_value(path).map_err(|error| self.error(error))?;
+        let plain = self
+            .plain_value(path, usize::MAX, usize::MAX)
+            .map_err(|error| self.error(error))?;
         serde_pickle::from_value(plain).map_err(|error| {
             self.error(error!(
                 Usage,
@@ -184,7 +187,12 @@ impl Record {
             .map_err(|error| self.error(error.within(name)))
     }
 
-    pub(crate) fn plain_value(&self, path: &str) -> Result<serde_pickle::Value> {
+    pub(crate) fn plain_value(
+        &self,
+        path: &str,
+        most_entries: usize,
+        most_values: usize,
+    ) -> Result<serde_pickle::Value> {
         let scalars = self
             .remapper
             .own()
@@ -193,8 +201,13 @@ impl Record {
         let scalars: foldhash::HashMap<_, _> = scalars
             .map(|stored| (&*stored.key, &stored.tensor))
             .collect();
-        self.values
-            .get(path, &|key| scalars.get(key).copied().cloned())
+        let find_tensor = &|key: &str| scalars.get(key).copied().cloned();
+        self.values.get(Query {
+            path,
+            find_tensor,
+            most_entries,
+            most_values,
+        })
     }
 
     fn absent(&self, key: &str) -> Error {

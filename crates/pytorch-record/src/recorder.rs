@@ -33,8 +33,6 @@ impl PyTorchFileRecorder {
     /// where the rules depend on `config.json`; [`Record::file`] does the same for a source that is open.
     pub fn file(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
         let folder = folder.as_ref();
-        let path = format::open_folder(folder)
-            .and_then(|files| files.path(name).map_err(|error| error.within(name)));
-        path.map_err(|error| error.within(folder.display()))
+        format::file_in_folder(folder, name).map_err(|error| error.within(folder.display()))
     }
 }

@@ -8,7 +8,8 @@ use safetensors::tensor::TensorInfo;
 use serde::ser::{SerializeMap, Serializer};
 
 use crate::error::{Result, bail, error};
-use crate::format::{Values, parent_folder};
+use crate::format::Values;
+use crate::io::parent_folder;
 use crate::io::write_all_at;
 use crate::limits;
 use crate::read::stream::{Lane, for_each_window};

@@ -6,13 +6,16 @@ use serde_json::Value as Json;
 use serde_pickle::Value as Plain;
 
 use crate::error::Result;
-use crate::format::children;
+use crate::format::values::key_name;
 use crate::read::stats::Stats;
 use crate::record::{Record, TensorInfo};
 use crate::report::page::{Cell, Page, Render, display_as_page};
 use crate::text;
 
-/// Lists and texts are cut to this in the text form. The JSON form has them whole.
+/// With more plain values than this, each list and dict shows only its first entries.
+const MOST_VALUES: usize = 250_000;
+const ABRIDGED_ENTRIES: usize = 100;
+/// Characters of a value in the text form.
 const LONGEST_VALUE: usize = 100;
 
 /// A record's tensors, totals and plain values, as `pytorch-record inspect` shows them.
@@ -93,7 +96,9 @@ impl Record {
         let by_storage = text::group_by(entries, |entry| entry.tensor.identity().array)
             .into_iter()
             .filter(|group| group.len() > 1);
-        let values = self.plain_value("");
+        let values = self
+            .plain_value("", usize::MAX, MOST_VALUES)
+            .or_else(|_| self.plain_value("", ABRIDGED_ENTRIES, MOST_VALUES));
         Ok(Inspection {
             source: self.name.clone(),
             format: self.format.clone(),
@@ -112,27 +117,25 @@ impl Record {
 
 /// `None` for a dict with nothing plain in it, such as a state dict.
 fn to_json(value: Plain) -> Option<Json> {
-    let is_dict = matches!(value, Plain::Dict(_));
-    Some(match children(value) {
-        Ok(items) if is_dict => {
+    Some(match value {
+        Plain::Dict(items) => {
             let items = items
                 .into_iter()
-                .filter_map(|(key, value)| Some((key, to_json(value)?)));
-            Json::Object(
-                Some(items.collect::<serde_json::Map<_, _>>()).filter(|items| !items.is_empty())?,
-            )
+                .filter_map(|(key, value)| Some((key_name(key), to_json(value)?)));
+            let items: serde_json::Map<_, _> = items.collect();
+            return (!items.is_empty()).then_some(Json::Object(items));
         }
-        Ok(elements) => elements
+        Plain::List(elements) | Plain::Tuple(elements) => elements
             .into_iter()
-            .map(|(_, value)| to_json(value).unwrap_or_default())
+            .map(|value| to_json(value).unwrap_or_default())
             .collect(),
-        Err(Plain::None) => Json::Null,
-        Err(Plain::Bool(flag)) => flag.into(),
-        Err(Plain::I64(n)) => n.into(),
-        Err(Plain::F64(x)) if x.is_finite() => x.into(),
-        Err(Plain::String(text)) => text.into(),
-        Err(Plain::Bytes(bytes)) => format!("({})", text::count(bytes.len(), "byte")).into(),
-        Err(other) => other.to_string().into(),
+        Plain::None => Json::Null,
+        Plain::Bool(flag) => flag.into(),
+        Plain::I64(n) => n.into(),
+        Plain::F64(x) if x.is_finite() => x.into(),
+        Plain::String(text) => text.into(),
+        Plain::Bytes(bytes) => format!("({})", text::count(bytes.len(), "byte")).into(),
+        other => other.to_string().into(),
     })
 }
 

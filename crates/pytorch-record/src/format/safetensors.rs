@@ -7,7 +7,7 @@ use safetensors::tensor::TensorInfo;
 use serde::Deserializer;
 use serde::de::{MapAccess, Visitor};
 
-use super::{Checkpoint, Stored, Values, check_tensor_count};
+use super::checkpoint::{Checkpoint, Stored, Values, check_tensor_count};
 use crate::error::{Result, bail, error};
 use crate::io::Blob;
 use crate::limits;

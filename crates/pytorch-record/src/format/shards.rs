@@ -1,13 +1,17 @@
-//! A Hugging Face `*.index.json`, which says which file supplies each key.
+//! A model in several files, with or without the `*.index.json` that says which supplies each key.
+
+use std::collections::BTreeMap;
 
 use foldhash::{HashMap, HashSet};
 use serde::Deserialize;
 
-use super::folder::{Folder, open_named};
-use super::{Checkpoint, Nesting, check_tensor_count, open_blob};
+use super::checkpoint::{Checkpoint, Values, check_tensor_count};
+use super::folder::Folder;
 use crate::error::{Result, bail};
 use crate::io::{Blob, Entries, read_json};
 use crate::{limits, text};
+
+type Open<'a> = &'a dyn Fn(&Blob) -> Result<Checkpoint>;
 
 #[derive(Deserialize)]
 struct Index {
@@ -15,10 +19,9 @@ struct Index {
     weight_map: Entries<String>,
 }
 
-pub fn open(index: &Blob, folder: &dyn Folder) -> Result<Checkpoint> {
-    let Index {
-        weight_map: Entries(weight_map),
-    } = read_json(index)?;
+/// A key that the index does not list counts too, as it does for `from_pretrained`.
+pub fn open_index(index: &Blob, folder: &dyn Folder, open: Open<'_>) -> Result<Checkpoint> {
+    let Entries(mut weight_map) = read_json::<Index>(index)?.weight_map;
     if weight_map.is_empty() {
         bail!(
             Unsupported,
@@ -26,40 +29,78 @@ pub fn open(index: &Blob, folder: &dyn Folder) -> Result<Checkpoint> {
         );
     }
     check_tensor_count(weight_map.len())?;
-    let mut files = HashMap::default();
+    for (_, file) in &mut weight_map {
+        normalize(file);
+    }
+    let mut file_of_key = HashMap::default();
+    let mut keys_of_file = BTreeMap::<&str, Vec<&str>>::new();
     for (key, file) in &weight_map {
-        if let Some(other) = files.insert(key, file).filter(|&other| other != file) {
-            bail!(
+        match file_of_key.insert(key.as_str(), file.as_str()) {
+            Some(other) if other != file => bail!(
                 Damaged,
                 "the index lists {key} twice, in {other} and in {file}; remove one"
-            );
+            ),
+            _ => keys_of_file.entry(file).or_default().push(key),
         }
     }
-    let mut shards = text::group_by(&weight_map, |(_, file)| file.as_str());
-    shards.sort_by_key(|entries| &entries[0].1);
-    let mut whole = Checkpoint::default();
-    for (number, entries) in shards.iter().enumerate() {
-        let file = &entries[0].1;
-        let blob = open_named(folder, file, number < limits::OPEN_FILES)?;
-        let shard =
-            open_blob(&blob, Nesting::outermost(&blob)).map_err(|error| error.within(file))?;
+    let files: Vec<_> = keys_of_file.keys().copied().collect();
+    let mut whole = join(&files, folder, open, |file, shard| {
         let held: HashSet<&str> = shard.tensors.iter().map(|stored| &*stored.key).collect();
-        if let Some((key, _)) = entries.iter().find(|(key, _)| !held.contains(key.as_str())) {
+        if let Some(key) = keys_of_file[file].iter().find(|key| !held.contains(*key)) {
             bail!(
                 Damaged,
                 "the index puts {key} in {file}, which lacks it; the two are from different saves"
             );
         }
-        let listed: HashSet<&str> = entries.iter().map(|(key, _)| key.as_str()).collect();
-        whole.tensors.extend(
-            shard
-                .tensors
-                .iter()
-                .filter(|stored| listed.contains(&*stored.key))
-                .cloned(),
-        );
-        whole.size += blob.len;
-        whole.format = format!("{} in {}", shard.format, text::count(shards.len(), "shard"));
-    }
+        shard.tensors.retain(|stored| {
+            file_of_key
+                .get(&*stored.key)
+                .is_none_or(|&listed| listed == file)
+        });
+        Ok(())
+    })?;
+    whole.files.extend(index.path().map(Into::into));
     Ok(whole)
+}
+
+pub fn open_set(files: &[&str], folder: &dyn Folder, open: Open<'_>) -> Result<Checkpoint> {
+    join(files, folder, open, |_, _| Ok(()))
+}
+
+/// `select` leaves in each shard what it is to supply.
+fn join(
+    files: &[&str],
+    folder: &dyn Folder,
+    open: Open<'_>,
+    select: impl Fn(&str, &mut Checkpoint) -> Result<()>,
+) -> Result<Checkpoint> {
+    let mut whole = Checkpoint::default();
+    let mut metadata = BTreeMap::new();
+    for (number, &file) in files.iter().enumerate() {
+        let blob = folder.open_named(file, number < limits::OPEN_FILES)?;
+        let mut shard = open(&blob).map_err(|error| error.within(file))?;
+        select(file, &mut shard)?;
+        whole.tensors.append(&mut shard.tensors);
+        check_tensor_count(whole.tensors.len())?;
+        whole.files.append(&mut shard.files);
+        whole.size += blob.len;
+        whole.format = format!("{} in {}", shard.format, text::count(files.len(), "shard"));
+        if let Values::Metadata(own) = shard.values {
+            for (name, value) in own {
+                metadata.entry(name).or_insert(value);
+            }
+        }
+    }
+    whole.values = Values::Metadata(metadata);
+    Ok(whole)
+}
+
+/// Gives `./a` and `.//a` one spelling, so that a shard is opened once.
+fn normalize(path: &mut String) {
+    if path.contains('/') && !path.starts_with('/') {
+        *path = text::join(
+            path.split('/').filter(|part| !["", "."].contains(part)),
+            "/",
+        );
+    }
 }

@@ -1,40 +1,39 @@
 //! A checkpoint inside a zip, a tar or gzip.
 
 use std::collections::BTreeMap;
-use std::io::{BufReader, Seek};
+use std::io::{BufReader, Read, Seek};
 use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::folder::{self, Folder, Subfolder};
+use super::checkpoint::{Checkpoint, Nesting};
+use super::folder::{Folder, Subfolder, names};
+use super::shards;
 use super::sniff::{self, Content};
 use super::torch::{old_tar, pt2};
 use super::zip::{self, Archive};
-use super::{Checkpoint, Nesting, open_blob, shards};
 use crate::error::{Result, bail, error, io_error, truncated};
-use crate::io::{Blob, Cursor};
+use crate::io::Blob;
 use crate::{limits, text};
 
 struct Tar(BTreeMap<String, Blob>);
 
 pub fn open_gzip(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
     let inner_nesting = nesting.deeper()?;
-    let check = |decoder: &MultiGzDecoder<BufReader<Cursor>>, inflated| {
-        let consumed = decoder
-            .get_ref()
-            .get_ref()
-            .position()
-            .min(nesting.file_size);
-        if inflated > limits::inflated(consumed) {
-            Err(zip::inflate_bomb(inflated, consumed))
-        } else {
-            Ok(())
-        }
+    let limit = limits::inflated(nesting.file_size);
+    let decoder = MultiGzDecoder::new(BufReader::with_capacity(64 << 10, blob.cursor(0)));
+    let inflated = zip::spool_from(decoder.take(limit.saturating_add(1)), zip::new_spool()?, 0)?;
+    if inflated.len > limit {
+        return Err(zip::inflate_bomb(
+            format_args!("more than {}", text::byte_size(limit)),
+            blob.len,
+        ));
+    }
+    // A gzipped tar is one archive, not two.
+    let inner = match sniff::identify(&inflated)? {
+        Content::Tar => nesting.open(&inflated)?,
+        _ => inner_nesting.open(&inflated)?,
     };
-    let mut decoder = MultiGzDecoder::new(BufReader::with_capacity(64 << 10, blob.cursor(0)));
-    let inflated = zip::spool_from(&mut decoder, zip::new_spool()?, 0, check)?;
-    let is_tar = matches!(sniff::identify(&inflated), Ok(Content::Tar));
-    let inner = open_blob(&inflated, if is_tar { nesting } else { inner_nesting })?;
     Ok(Checkpoint {
         format: format!("{}, gzipped", inner.format),
         ..inner
@@ -64,63 +63,70 @@ pub fn open_tar(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
         return Err(truncated("the tar has no end marker"));
     }
     match ["storages", "tensors", "pickle"].map(|name| members.get(name)) {
-        [Some(storages), Some(tensors), Some(pickle)] => old_tar::open(storages, tensors, pickle),
+        [Some(storages), Some(tensors), Some(pickle)] => {
+            old_tar::open(storages, tensors, pickle, nesting)
+        }
         _ => open_sole_member(Arc::new(Tar(members)), "tar", nesting),
     }
 }
 
-pub fn open_zip(archive: Arc<Archive>, nesting: Nesting) -> Result<Checkpoint> {
-    open_sole_member(archive, "zip", nesting)
-}
-
-fn open_sole_member(archive: Arc<dyn Folder>, kind: &str, nesting: Nesting) -> Result<Checkpoint> {
+pub fn open_sole_member(
+    archive: Arc<dyn Folder>,
+    kind: &str,
+    nesting: Nesting,
+) -> Result<Checkpoint> {
     let names = archive.names()?;
-    let indexes: Vec<_> = names.iter().filter(|name| folder::is_index(name)).collect();
-    let content = |name: &String| sniff::identify_head(&archive.head(name).ok()?).ok();
-    let mut candidates: Vec<_> = names
-        .iter()
-        .filter(|name| !folder::is_training_state(name))
-        .filter_map(|name| Some((name, content(name)?)))
-        .collect();
-    candidates.retain(|candidate| {
-        candidate.1 != Content::Json && (indexes.is_empty() || !folder::is_shard(candidate.0))
-    });
-    candidates.extend(indexes.iter().map(|&index| (index, Content::Json)));
-    if let Some(&state) = candidates
-        .iter()
-        .find(|candidate| candidate.0 == pt2::FIRST_STATE_DICT)
-    {
-        candidates = vec![state];
-    }
-    let inner = match candidates[..] {
-        [(index, Content::Json)] => {
-            let parent = index.rsplit_once('/').map_or("", |(parent, _)| parent);
-            shards::open(
-                &archive.open(index, true)?,
-                &Subfolder::new(archive.clone(), parent),
-            )
-        }
-        [(name, _)] => archive
-            .open(name, true)
-            .and_then(|member| open_blob(&member, nesting.deeper()?)),
+    let name = match checkpoints_among(&names, &*archive)[..] {
+        [only] => only,
         [] => bail!(
             Unsupported,
             "the {kind} holds no PyTorch checkpoint, only: {}",
             text::list(&names)
         ),
-        _ => {
-            let names = text::list(candidates.iter().map(|candidate| candidate.0));
-            bail!(
-                Usage,
-                "the {kind} holds several checkpoints; unpack it and open one of them: {names}"
-            )
-        }
+        ref several => bail!(
+            Usage,
+            "the {kind} holds several checkpoints; unpack it and open one of them: {}",
+            text::list(several)
+        ),
     };
-    let inner = inner.map_err(|error| error.within(candidates[0].0))?;
+    let open = |member: &Blob| nesting.deeper()?.open(member);
+    let inner = archive.open(name, true).and_then(|member| {
+        if !names::is_index(name) {
+            return open(&member);
+        }
+        let folder = Subfolder::new(archive.clone(), names::folder_of(name));
+        shards::open_index(&member, &folder, &open)
+    });
+    let inner = inner.map_err(|error| error.within(name))?;
     Ok(Checkpoint {
         format: format!("{} in {kind}", inner.format),
         ..inner
     })
+}
+
+/// The members that are checkpoints or indexes. An index stands for the shards.
+fn checkpoints_among<'a>(names: &'a [String], archive: &dyn Folder) -> Vec<&'a str> {
+    if names.iter().any(|name| name == pt2::FIRST_STATE_DICT) {
+        return vec![pt2::FIRST_STATE_DICT];
+    }
+    let has_index = names.iter().any(|name| names::is_index(name));
+    let is_checkpoint = |name: &&str| {
+        if names::is_index(name) {
+            return true;
+        }
+        if names::is_training_state(name) || (has_index && names::is_shard(name)) {
+            return false;
+        }
+        let content = archive
+            .head(name)
+            .and_then(|head| sniff::identify_head(&head));
+        content.is_ok_and(|content| content != Content::Json)
+    };
+    names
+        .iter()
+        .map(String::as_str)
+        .filter(is_checkpoint)
+        .collect()
 }
 
 impl Folder for Tar {

@@ -8,7 +8,7 @@ use flate2::read::DeflateDecoder;
 use zip::read::{ArchiveOffset, Config, ZipArchiveMetadata};
 use zip::{CompressionMethod, ZipArchive};
 
-use super::Nesting;
+use super::checkpoint::Nesting;
 use crate::error::{Error, Result, bail, error, io_error, truncated};
 use crate::io::{Blob, Cursor, Input, write_all_at};
 use crate::limits;
@@ -74,7 +74,7 @@ impl Archive {
         let entries = || (0..metadata.len()).filter_map(|index| metadata.entry(index).ok());
         let inflated = entries().fold(0u64, |total, entry| total.saturating_add(entry.size()));
         if inflated > limits::inflated(nesting.file_size) {
-            return Err(inflate_bomb(inflated, nesting.file_size));
+            return Err(inflate_bomb(byte_size(inflated), nesting.file_size));
         }
         let has_crcs = entries().any(|entry| entry.crc32() != 0);
         let data = Data {
@@ -180,7 +180,7 @@ impl Archive {
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         let entry = self.entry(name)?;
         if entry.len > limits::inflated_record(entry.compressed_len) {
-            return Err(inflate_bomb(entry.len, entry.compressed_len).within(name));
+            return Err(inflate_bomb(byte_size(entry.len), entry.compressed_len).within(name));
         }
         let bytes = self.head(name, entry.len)?;
         check_crc(entry.crc, crc32fast::hash(&bytes)).map_err(|error| error.within(name))?;
@@ -236,12 +236,8 @@ impl Data {
         }
         let spool = self.spool.get_or_init(new_spool).clone()?;
         let start = self.spooled.fetch_add(entry.len, Relaxed);
-        let inflated = spool_from(
-            &mut DeflateDecoder::new(raw.cursor(0)).take(entry.len),
-            spool,
-            start,
-            |_, _| Ok(()),
-        );
+        let stream = DeflateDecoder::new(raw.cursor(0)).take(entry.len);
+        let inflated = spool_from(stream, spool, start);
         self.blob.input.check_unchanged()?;
         inflated?.slice(0, entry.len)
     }
@@ -260,13 +256,8 @@ pub fn new_spool() -> Result<Arc<Input>> {
     )))
 }
 
-/// Copies a stream to `start` in a spool. `check` sees the stream and the bytes copied so far.
-pub fn spool_from<R: Read>(
-    stream: &mut R,
-    spool: Arc<Input>,
-    start: u64,
-    check: impl Fn(&R, u64) -> Result<()>,
-) -> Result<Blob> {
+/// Copies a stream to `start` in a spool.
+pub fn spool_from(mut stream: impl Read, spool: Arc<Input>, start: u64) -> Result<Blob> {
     let Input::Spool(file) = &*spool else {
         unreachable!("only spools are written to")
     };
@@ -281,7 +272,6 @@ pub fn spool_from<R: Read>(
         write_all_at(file, start + len, &piece).map_err(spool_error)?;
         len += piece.len() as u64;
         piece.clear();
-        check(stream, len)?;
     }
     Ok(Blob {
         input: spool,
@@ -298,8 +288,8 @@ fn spool_error(error: std::io::Error) -> Error {
     )
 }
 
-pub fn inflate_bomb(inflated: u64, compressed: u64) -> Error {
-    let (inflated, compressed) = (byte_size(inflated), byte_size(compressed));
+pub fn inflate_bomb(inflated: impl std::fmt::Display, compressed: u64) -> Error {
+    let compressed = byte_size(compressed);
     error!(
         Limit,
         "{compressed} would inflate to {inflated}, which is over the limit; if you trust the file, store it uncompressed"

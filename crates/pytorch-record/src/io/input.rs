@@ -233,12 +233,6 @@ impl Blob {
     }
 }
 
-impl Cursor {
-    pub fn position(&self) -> u64 {
-        self.position
-    }
-}
-
 impl Read for Cursor {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let len = self

@@ -1,7 +1,6 @@
 //! The stack machine: one loop over opcodes, without recursion.
 
-use std::sync::Arc;
-
+use super::opcodes::*;
 use super::stream::Stream;
 use super::{Call, Filling, Id, Object, Pickle, Span, Value, literal};
 use crate::error::{Error, Result, bail, error};
@@ -22,6 +21,7 @@ struct Machine<'a> {
     memo_writes: usize,
     objects: Vec<Object>,
     tuple_items: Vec<Value>,
+    detached: Vec<Value>,
 }
 
 pub fn run(stream: Stream<'_>) -> Result<Pickle> {
@@ -35,28 +35,24 @@ pub fn run(stream: Stream<'_>) -> Result<Pickle> {
         memo_writes: 0,
         objects: with_room(expected),
         tuple_items: with_room(expected),
+        detached: Vec::new(),
     };
-    loop {
+    let root = loop {
         let offset = machine.stream.position;
-        if let Some(root) = machine
-            .step()
-            .map_err(|error| error.within(format_args!("pickle byte {offset}")))?
-        {
-            let Machine {
-                stream,
-                objects,
-                tuple_items,
-                ..
-            } = machine;
-            return Ok(Pickle {
-                root,
-                len: stream.position,
-                bytes: Arc::new(stream.bytes),
-                objects,
-                tuple_items,
-            });
+        match machine.step() {
+            Ok(None) => {}
+            Ok(Some(root)) => break root,
+            Err(error) => return Err(error.within(format_args!("pickle byte {offset}"))),
         }
-    }
+    };
+    Ok(Pickle {
+        root,
+        len: machine.stream.position,
+        bytes: machine.stream.bytes,
+        detached: machine.detached,
+        objects: machine.objects,
+        tuple_items: machine.tuple_items,
+    })
 }
 
 fn corrupt(what: &str) -> Error {
@@ -69,57 +65,48 @@ impl Machine<'_> {
     fn step(&mut self) -> Result<Option<Value>> {
         let [opcode] = self.stream.array()?;
         match opcode {
-            // STOP, PROTO, FRAME, MARK, POP, POP_MARK
-            b'.' => return self.pop().map(Some),
-            0x80 => match self.stream.uint::<1>()? {
+            STOP => return self.pop().map(Some),
+            PROTO => match self.stream.uint::<1>()? {
                 0..=5 => {}
                 protocol => bail!(
                     Unsupported,
                     "pickle protocol {protocol} is newer than the supported 0 to 5"
                 ),
             },
-            0x95 => drop(self.stream.take(8)?),
-            b'(' => self.marks.push(self.stack.len()),
-            b'0' if self.marks.last() != Some(&self.stack.len()) => drop(self.pop()?),
-            b'0' | b'1' => {
-                let start = self.pop_mark()?;
-                self.stack.truncate(start);
+            FRAME => drop(self.stream.take(8)?),
+            MARK if self.marks.len() == limits::OPEN_MARKS => {
+                bail!(
+                    Limit,
+                    "nested too deeply: over the limit of {} open containers",
+                    limits::OPEN_MARKS
+                )
             }
-            // PUT, BINPUT, LONG_BINPUT, MEMOIZE
-            b'p' => self.decimal().and_then(|index| self.memoize(index))?,
-            b'q' => self
+            MARK => self.marks.push(self.stack.len()),
+            POP if self.marks.last() != Some(&self.stack.len()) => self.detach(self.last(1)?),
+            POP | POP_MARK => self.pop_mark().map(|start| self.detach(start))?,
+            PUT => self.decimal().and_then(|index| self.memoize(index))?,
+            BINPUT => self
                 .stream
                 .uint::<1>()
                 .and_then(|index| self.memoize(index))?,
-            b'r' => self
+            LONG_BINPUT => self
                 .stream
                 .uint::<4>()
                 .and_then(|index| self.memoize(index))?,
-            0x94 => self.memoize(self.memo.len() as u64)?,
-            // APPEND, APPENDS, ADDITEMS, SETITEM, SETITEMS, BUILD
-            b'a' => self.append(self.last(1)?)?,
-            b'e' | 0x90 => self.pop_mark().and_then(|start| self.append(start))?,
-            b's' => self.set_items(self.last(2)?)?,
-            b'u' => self.pop_mark().and_then(|start| self.set_items(start))?,
-            b'b' => {
-                let state = self.pop()?;
-                if let Some(Object::Call(call)) = self.object_below(self.stack.len()) {
-                    filling(call).state = Some(state);
-                }
-            }
-            // READONLY_BUFFER
-            0x98 => {}
+            MEMOIZE => self.memoize(self.memo.len() as u64)?,
+            APPEND => self.append(self.last(1)?)?,
+            APPENDS | ADDITEMS => self.pop_mark().and_then(|start| self.append(start))?,
+            SETITEM => self.set_items(self.last(2)?)?,
+            SETITEMS => self.pop_mark().and_then(|start| self.set_items(start))?,
+            BUILD => self.build()?,
+            READONLY_BUFFER => {}
             _ => {
                 let value = self.produce(opcode)?;
+                self.stack
+                    .try_reserve(1)
+                    .map_err(|_| self.out_of_memory())?;
                 self.stack.push(value);
             }
-        }
-        if self.marks.len() > limits::OPEN_MARKS {
-            bail!(
-                Limit,
-                "nested too deeply: over the limit of {} open items",
-                limits::OPEN_MARKS
-            );
         }
         Ok(None)
     }
@@ -127,93 +114,97 @@ impl Machine<'_> {
     /// Runs an opcode that pushes one value.
     #[inline]
     fn produce(&mut self, opcode: u8) -> Result<Value> {
-        let object = match opcode {
-            // DUP, GET, BINGET, LONG_BINGET
-            b'2' => return Ok(self.stack[self.last(1)?]),
-            b'g' => return self.decimal().and_then(|index| self.recall(index)),
-            b'h' => return self.stream.uint::<1>().and_then(|index| self.recall(index)),
-            b'j' => return self.stream.uint::<4>().and_then(|index| self.recall(index)),
-            // NONE, NEWTRUE, NEWFALSE, BININT1, BININT2, BININT, BINFLOAT, FLOAT, INT, LONG, LONG1, LONG4
-            b'N' => return Ok(Value::None),
-            0x88 | 0x89 => return Ok(Value::Bool(opcode == 0x88)),
-            b'K' => return Ok(Value::Int(self.stream.uint::<1>()? as i64)),
-            b'M' => return Ok(Value::Int(self.stream.uint::<2>()? as i64)),
-            b'J' => return Ok(Value::Int(i32::from_le_bytes(self.stream.array()?).into())),
-            b'G' => return Ok(Value::Float(f64::from_be_bytes(self.stream.array()?))),
-            b'F' => return self.decimal().map(Value::Float),
-            b'I' | b'L' => return self.decimal_integer(),
-            0x8a | 0x8b => {
-                let span = if opcode == 0x8a {
-                    self.stream.counted::<1>()?
-                } else {
-                    self.stream.counted::<4>()?
-                };
-                match literal::small_integer(self.stream.slice(span)) {
-                    Some(n) => return Ok(Value::Int(n)),
-                    None => Object::BigInt(span),
-                }
-            }
-            // The UNICODE, STRING and BYTES families, and BYTEARRAY8
-            b'V' => Object::EscapedText(self.decoded_line(literal::escaped_text)?),
-            0x8c => Object::Text(self.stream.counted::<1>()?),
-            b'X' => Object::Text(self.stream.counted::<4>()?),
-            0x8d => Object::Text(self.stream.counted::<8>()?),
-            b'S' => Object::EscapedOldString(self.decoded_line(literal::quoted_string)?),
-            b'U' => Object::OldString(self.stream.counted::<1>()?),
-            b'T' => Object::OldString(self.stream.counted::<4>()?),
-            b'C' => Object::Bytes(self.stream.counted::<1>()?),
-            b'B' => Object::Bytes(self.stream.counted::<4>()?),
-            0x8e | 0x96 => Object::Bytes(self.stream.counted::<8>()?),
-            // EMPTY_TUPLE, TUPLE1 to TUPLE3, TUPLE, EMPTY_LIST, LIST, EMPTY_DICT, DICT, EMPTY_SET, FROZENSET
-            b')' => self.tuple(self.stack.len()),
-            0x85..=0x87 => self.tuple(self.last(usize::from(opcode - 0x84))?),
-            b't' => self.pop_mark().map(|start| self.tuple(start))?,
-            b']' => Object::List(Vec::new()),
-            b'l' => self
-                .pop_mark()
-                .map(|start| Object::List(self.stack.split_off(start)))?,
-            b'}' => Object::Dict(Vec::new()),
-            b'd' => self
-                .pop_mark()
-                .and_then(|start| self.pairs(start))
-                .map(Object::Dict)?,
-            0x8f => Object::Set(Vec::new()),
-            0x91 => self
-                .pop_mark()
-                .map(|start| Object::Set(self.stack.split_off(start)))?,
-            // GLOBAL, STACK_GLOBAL, EXT1, EXT2, EXT4
-            b'c' => self.global_from_lines()?,
-            0x93 => {
-                let (name, module) = (self.pop_text()?, self.pop_text()?);
+        Ok(match opcode {
+            DUP => self.stack[self.last(1)?],
+            GET => self.decimal().and_then(|index| self.recall(index))?,
+            BINGET => self
+                .stream
+                .uint::<1>()
+                .and_then(|index| self.recall(index))?,
+            LONG_BINGET => self
+                .stream
+                .uint::<4>()
+                .and_then(|index| self.recall(index))?,
+            NONE => Value::None,
+            NEWTRUE => Value::Bool(true),
+            NEWFALSE => Value::Bool(false),
+            BININT1 => Value::Int(self.stream.uint::<1>()? as i64),
+            BININT2 => Value::Int(self.stream.uint::<2>()? as i64),
+            BININT => Value::Int(i32::from_le_bytes(self.stream.array()?).into()),
+            BINFLOAT => Value::Float(f64::from_be_bytes(self.stream.array()?)),
+            FLOAT => Value::Float(self.decimal()?),
+            INT | LONG => self.decimal_integer()?,
+            LONG1 => self
+                .stream
+                .counted::<1>()
+                .and_then(|bytes| self.binary_integer(bytes))?,
+            LONG4 => self
+                .stream
+                .counted::<4>()
+                .and_then(|bytes| self.binary_integer(bytes))?,
+            _ => self
+                .produce_object(opcode)
+                .and_then(|object| self.add(object))?,
+        })
+    }
+
+    #[inline]
+    fn produce_object(&mut self, opcode: u8) -> Result<Object> {
+        Ok(match opcode {
+            UNICODE => Object::EscapedText(self.decoded_line(literal::escaped_text)?),
+            SHORT_BINUNICODE => Object::Text(self.stream.counted::<1>()?),
+            BINUNICODE => Object::Text(self.stream.counted::<4>()?),
+            BINUNICODE8 => Object::Text(self.stream.counted::<8>()?),
+            STRING => Object::EscapedOldString(self.decoded_line(literal::quoted_string)?),
+            SHORT_BINSTRING => Object::OldString(self.stream.counted::<1>()?),
+            BINSTRING => Object::OldString(self.stream.counted::<4>()?),
+            SHORT_BINBYTES => Object::Bytes(self.stream.counted::<1>()?),
+            BINBYTES => Object::Bytes(self.stream.counted::<4>()?),
+            BINBYTES8 | BYTEARRAY8 => Object::Bytes(self.stream.counted::<8>()?),
+            EMPTY_TUPLE => self.tuple(self.stack.len()),
+            TUPLE1 => self.tuple(self.last(1)?),
+            TUPLE2 => self.tuple(self.last(2)?),
+            TUPLE3 => self.tuple(self.last(3)?),
+            TUPLE => self.pop_mark().map(|start| self.tuple(start))?,
+            EMPTY_LIST => Object::List(Vec::new()),
+            LIST => Object::List(self.pop_to_mark()?),
+            EMPTY_DICT => Object::Dict(Vec::new()),
+            DICT => Object::Dict(self.pop_mark().and_then(|start| self.pairs(start))?),
+            EMPTY_SET => Object::Set(Vec::new()),
+            FROZENSET => Object::Set(self.pop_to_mark()?),
+            GLOBAL => self.global_from_lines()?,
+            STACK_GLOBAL => {
+                let name = self.pop_text()?;
+                let module = self.pop_text()?;
                 self.global(module, name)?
             }
-            0x82..=0x84 => self
-                .stream
-                .take(1 << (opcode - 0x82))
-                .map(|_| Object::Global("copyreg.extension".into()))?,
-            // REDUCE, NEWOBJ, NEWOBJ_EX, INST, OBJ
-            b'R' | 0x81 | 0x92 => {
-                if opcode == 0x92 {
-                    self.pop()?;
-                }
-                let (arguments, callee) = (self.pop()?, self.pop()?);
-                call(callee, arguments, opcode != b'R')?
+            EXT1 => self.extension(1)?,
+            EXT2 => self.extension(2)?,
+            EXT4 => self.extension(4)?,
+            REDUCE | NEWOBJ => Object::Call(self.pop_call(opcode == NEWOBJ)?),
+            NEWOBJ_EX => {
+                let keywords = self.pop()?;
+                let mut call = self.pop_call(true)?;
+                filling(&mut call).keywords = Some(keywords);
+                Object::Call(call)
             }
-            b'i' | b'o' => self.old_instance(opcode == b'i')?,
-            // PERSID, BINPERSID
-            b'P' => self
-                .stream
-                .line()
-                .and_then(|line| self.add(Object::Text(line)))
-                .map(Object::Persistent)?,
-            b'Q' => Object::Persistent(self.pop()?),
-            0x97 => bail!(
+            INST | OBJ => self.old_instance(opcode == INST)?,
+            PERSID => {
+                let id = Object::Text(self.stream.line()?);
+                Object::Persistent(self.add(id)?)
+            }
+            BINPERSID => Object::Persistent(self.pop()?),
+            NEXT_BUFFER => bail!(
                 Unsupported,
                 "the pickle's buffers were saved out of band, so the file lacks them"
             ),
             _ => bail!(Damaged, "corrupt pickle: unknown opcode {opcode:#04x}"),
-        };
-        self.add(object)
+        })
+    }
+
+    #[cold]
+    fn out_of_memory(&self) -> Error {
+        error!(Limit, "out of memory after {} objects", self.objects.len())
     }
 
     #[inline(always)]
@@ -222,7 +213,7 @@ impl Machine<'_> {
             .map_err(|_| error!(Limit, "over the limit of 2^32 objects"))?;
         self.objects
             .try_reserve(1)
-            .map_err(|_| error!(Limit, "out of memory after {id} objects"))?;
+            .map_err(|_| self.out_of_memory())?;
         self.objects.push(object);
         Ok(Value::Object(id))
     }
@@ -244,6 +235,55 @@ impl Machine<'_> {
 
     fn pop_mark(&mut self) -> Result<usize> {
         self.marks.pop().ok_or_else(|| corrupt("no mark is open"))
+    }
+
+    fn pop_to_mark(&mut self) -> Result<Vec<Value>> {
+        let start = self.pop_mark()?;
+        Ok(self.stack.split_off(start))
+    }
+
+    fn pop_call(&mut self, is_new: bool) -> Result<Call> {
+        let malformed = || corrupt("a call is malformed");
+        let arguments = self.pop()?.id().ok_or_else(malformed)?;
+        let callee = self.pop()?.id().ok_or_else(malformed)?;
+        Ok(Call {
+            callee,
+            arguments,
+            is_new,
+            filling: None,
+        })
+    }
+
+    /// Takes the items from `start` on off the stack, for good.
+    fn detach(&mut self, start: usize) {
+        let objects = self
+            .stack
+            .drain(start..)
+            .filter(|value| value.id().is_some());
+        self.detached.extend(objects);
+    }
+
+    fn build(&mut self) -> Result<()> {
+        let state = self.pop()?;
+        let displaced = match self.object_below(self.stack.len()) {
+            Some(Object::Call(call)) => filling(call).state.replace(state),
+            _ => Some(state),
+        };
+        self.detached.extend(displaced);
+        Ok(())
+    }
+
+    /// A global that was registered under a code of `len` bytes.
+    fn extension(&mut self, len: u64) -> Result<Object> {
+        self.stream.take(len)?;
+        Ok(Object::Global("copyreg.extension".into()))
+    }
+
+    fn binary_integer(&mut self, bytes: Span) -> Result<Value> {
+        match literal::small_integer(self.stream.slice(bytes)) {
+            Some(n) => Ok(Value::Int(n)),
+            None => self.add(Object::BigInt(bytes)),
+        }
     }
 
     fn pop_text(&mut self) -> Result<Span> {
@@ -348,7 +388,8 @@ impl Machine<'_> {
         }
         let arguments = self.tuple((start + 1).min(self.stack.len()));
         let arguments = self.add(arguments)?;
-        call(self.pop()?, arguments, false)
+        self.stack.push(arguments);
+        self.pop_call(false).map(Object::Call)
     }
 
     fn decimal<T: std::str::FromStr>(&mut self) -> Result<T> {
@@ -379,17 +420,4 @@ impl Machine<'_> {
 
 fn filling(call: &mut Call) -> &mut Filling {
     call.filling.get_or_insert_default()
-}
-
-fn call(callee: Value, arguments: Value, is_new: bool) -> Result<Object> {
-    let (callee, arguments) = callee
-        .id()
-        .zip(arguments.id())
-        .ok_or_else(|| corrupt("a call is malformed"))?;
-    Ok(Object::Call(Call {
-        callee,
-        arguments,
-        is_new,
-        filling: None,
-    }))
 }

@@ -3,6 +3,7 @@
 
 mod literal;
 mod machine;
+mod opcodes;
 mod python;
 mod stream;
 
@@ -67,6 +68,7 @@ pub struct Call {
 
 #[derive(Debug, Default)]
 pub struct Filling {
+    pub keywords: Option<Value>,
     pub state: Option<Value>,
     pub elements: Vec<Value>,
     pub items: Vec<(Value, Value)>,
@@ -77,6 +79,8 @@ pub struct Pickle {
     /// How many bytes of the input the pickle took.
     pub len: usize,
     pub bytes: Arc<Vec<u8>>,
+    /// What was made and is no part of the root, such as the call of a state setter.
+    pub detached: Vec<Value>,
     objects: Vec<Object>,
     tuple_items: Vec<Value>,
 }
@@ -84,10 +88,10 @@ pub struct Pickle {
 impl Pickle {
     /// Reads one pickle from the start of `input`, which holds `available` bytes.
     pub fn read(input: &mut dyn Read, available: u64) -> Result<Self> {
-        machine::run(stream::Stream::new(Vec::new(), input, available))
+        machine::run(stream::Stream::new(Arc::default(), input, available))
     }
 
-    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+    pub fn from_bytes(bytes: Arc<Vec<u8>>) -> Result<Self> {
         machine::run(stream::Stream::new(bytes, &mut std::io::empty(), 0))
     }
 

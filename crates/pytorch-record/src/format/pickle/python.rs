@@ -4,6 +4,12 @@ use std::borrow::Cow;
 
 use super::{Id, Object, Pickle, Value};
 
+const DICT_CLASSES: [&str; 3] = [
+    "collections.OrderedDict",
+    "collections.defaultdict",
+    "collections.Counter",
+];
+
 impl Pickle {
     /// The items of a dict, or of a subclass such as `OrderedDict`.
     pub fn items(&self, value: Value) -> Option<Cow<'_, [(Value, Value)]>> {
@@ -17,8 +23,7 @@ impl Pickle {
             return Some(Cow::Borrowed(&filling.items));
         }
         let (name, arguments) = self.call(value)?;
-        let is_dict = name.starts_with("collections.") && !name.ends_with("deque")
-            || builtin(name) == Some("dict");
+        let is_dict = DICT_CLASSES.contains(&name) || builtin(name) == Some("dict");
         match arguments.first().and_then(|&content| self.object(content)) {
             _ if !is_dict => None,
             Some(Object::Dict(items)) => Some(Cow::Borrowed(items)),
@@ -91,39 +96,37 @@ impl Pickle {
         }
     }
 
-    /// A dict key as Python's `str` spells it, for the kinds that name weights.
+    /// A number or a string as Python's `str` spells it.
     pub fn label(&self, key: Value) -> Option<Cow<'_, str>> {
-        let scalar = |key| match key {
-            Value::None => Some(Cow::Borrowed("None")),
-            Value::Bool(flag) => Some(Cow::Borrowed(if flag { "True" } else { "False" })),
-            Value::Int(n) => Some(n.to_string().into()),
-            Value::Float(x) => Some(format!("{x:?}").into()),
-            Value::Object(_) => self
-                .text(key)
-                .or_else(|| Some(format!("b'{}'", self.binary(key)?.escape_ascii()).into())),
-        };
-        scalar(key).or_else(|| {
-            let parts = self
-                .sequence(key)
-                .filter(|parts| parts.len() <= 8)?
-                .iter()
-                .map(|&part| {
-                    Some(if part.id().is_some() {
-                        format!("'{}'", scalar(part)?)
-                    } else {
-                        scalar(part)?.into()
-                    })
-                });
-            let parts: Vec<_> = parts.collect::<Option<_>>()?;
-            Some(
-                format!(
-                    "({}{})",
-                    parts.join(", "),
-                    if parts.len() == 1 { "," } else { "" }
-                )
-                .into(),
-            )
+        Some(match key {
+            Value::None => "None".into(),
+            Value::Bool(true) => "True".into(),
+            Value::Bool(false) => "False".into(),
+            Value::Int(n) => n.to_string().into(),
+            Value::Float(x) => format!("{x:?}").into(),
+            Value::Object(_) => match self.text(key) {
+                Some(text) => text,
+                None => format!("b'{}'", self.binary(key)?.escape_ascii()).into(),
+            },
         })
+    }
+
+    /// The first `limit` bytes of `bytes`, or the like, without decoding the rest.
+    pub fn binary_head(&self, value: Value, limit: usize) -> Option<Cow<'_, [u8]>> {
+        match self.call(value) {
+            Some(("_codecs.encode", [text, ..])) => {
+                let utf8 = self.string(*text)?;
+                let head = String::from_utf8_lossy(&utf8[..utf8.len().min(2 * limit)]);
+                Some(head.chars().take(limit).map(|c| c as u8).collect())
+            }
+            Some(_) => None,
+            None => match self.object(value)? {
+                Object::Bytes(span) | Object::OldString(span) => {
+                    Some(self.slice(*span)[..span.len.min(limit)].into())
+                }
+                _ => None,
+            },
+        }
     }
 
     /// dill names a builtin type by a call that looks it up.

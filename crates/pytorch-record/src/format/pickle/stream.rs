@@ -1,19 +1,20 @@
 //! A pickle's bytes, fetched as the machine advances, since its length is known only at its end.
 
 use std::io::Read;
+use std::sync::Arc;
 
 use super::Span;
 use crate::error::{Result, io_error, truncated};
 
 pub struct Stream<'a> {
-    pub bytes: Vec<u8>,
+    pub bytes: Arc<Vec<u8>>,
     pub position: usize,
     input: &'a mut dyn Read,
     unread: u64,
 }
 
 impl<'a> Stream<'a> {
-    pub fn new(bytes: Vec<u8>, input: &'a mut dyn Read, unread: u64) -> Self {
+    pub fn new(bytes: Arc<Vec<u8>>, input: &'a mut dyn Read, unread: u64) -> Self {
         Self {
             bytes,
             position: 0,
@@ -82,14 +83,13 @@ impl<'a> Stream<'a> {
         }
         let ahead = self.bytes.len().clamp(512, 1 << 20) as u64;
         let len = missing.max(ahead).min(self.unread);
-        self.bytes
+        let bytes = Arc::make_mut(&mut self.bytes);
+        bytes
             .try_reserve(len as usize)
             .map_err(|error| io_error(error.into()))?;
-        let start = self.bytes.len();
-        self.bytes.resize(start + len as usize, 0);
+        let start = bytes.len();
+        bytes.resize(start + len as usize, 0);
         self.unread -= len;
-        self.input
-            .read_exact(&mut self.bytes[start..])
-            .map_err(io_error)
+        self.input.read_exact(&mut bytes[start..]).map_err(io_error)
     }
 }

@@ -2,27 +2,36 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::legacy::Records;
-use super::rebuild;
+use super::names;
+use super::stream::Records;
 use crate::error::{Error, Result, bail, error};
-use crate::format::folder::{Folder, open_named};
+use crate::format::checkpoint::{Checkpoint, Stored, Values, check_tensor_count};
+use crate::format::container;
+use crate::format::folder::Folder;
+use crate::format::folder::names::DCP_METADATA;
 use crate::format::pickle::{Pickle, Value};
-use crate::format::{Checkpoint, Nesting, Stored, Values, check_tensor_count, open_blob};
 use crate::io::Blob;
 use crate::tensor::layout::{Block, check_shape};
 use crate::tensor::{Dims, Tensor, Tile, covers_once};
 use crate::{limits, text};
 
-pub const METADATA: &str = ".metadata";
+/// The bytes of each chunk.
+type Chunks = HashMap<ChunkId, Blob>;
 
-/// The bytes of each chunk, by key and corner. Items that are not tensors have no corner.
-type Chunks = HashMap<(String, Option<Dims>), Blob>;
+#[derive(PartialEq, Eq, Hash)]
+struct ChunkId {
+    key: String,
+    /// Items that are not tensors have none.
+    corner: Option<Dims>,
+}
 
-pub fn open(folder: &dyn Folder) -> Result<Checkpoint> {
-    let pickle = Records::new(&folder.open(METADATA, false)?).pickle()?;
+pub fn open(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
+    let metadata = folder.open(DCP_METADATA, false)?;
+    let pickle = Records::new(&metadata).pickle()?;
     let section = |name| {
         pickle
             .attribute(pickle.root, name)
@@ -32,14 +41,21 @@ pub fn open(folder: &dyn Folder) -> Result<Checkpoint> {
         .zip(section("storage_data"))
         .ok_or_else(corrupt)?;
     check_tensor_count(items.len())?;
-    let (mut chunks, files) = locate_chunks(&pickle, &places, folder)?;
+    let (mut chunks, files) = locate_chunks(&pickle, &places, &*folder)?;
     let format = format!(
         "distributed checkpoint in {}",
         text::count(files.len(), "file")
     );
     let mut checkpoint = Checkpoint {
         format,
-        size: files.iter().sum(),
+        size: files.iter().map(|file| file.len).sum(),
+        files: files
+            .iter()
+            .chain([&metadata])
+            .filter_map(Blob::path)
+            .map(Into::into)
+            .collect(),
+        folder: Some(folder),
         ..Checkpoint::default()
     };
     let mut others = Vec::new();
@@ -53,7 +69,10 @@ pub fn open(folder: &dyn Folder) -> Result<Checkpoint> {
                 tensor,
                 device: None,
             });
-        } else if let Some(blob) = chunks.remove(&(key.to_string(), None)) {
+        } else if let Some(blob) = chunks.remove(&ChunkId {
+            key: key.to_string(),
+            corner: None,
+        }) {
             others.push((key.into(), blob));
         }
     }
@@ -69,12 +88,12 @@ fn corrupt() -> Error {
     )
 }
 
-/// Also gives the size of each file.
+/// Also gives the files that they lie in.
 fn locate_chunks(
     pickle: &Pickle,
     places: &[(Value, Value)],
     folder: &dyn Folder,
-) -> Result<(Chunks, Vec<u64>)> {
+) -> Result<(Chunks, Vec<Blob>)> {
     let (mut chunks, mut files) = (Chunks::default(), HashMap::<Cow<'_, str>, Blob>::default());
     for &(index, place) in places {
         let text = |object, name| {
@@ -104,7 +123,7 @@ fn locate_chunks(
         if !files.contains_key(&file) {
             files.insert(
                 file.clone(),
-                open_named(folder, &file, files.len() < limits::OPEN_FILES)?,
+                folder.open_named(&file, files.len() < limits::OPEN_FILES)?,
             );
         }
         let blob = files[&file]
@@ -112,24 +131,25 @@ fn locate_chunks(
             .map_err(|error| error.within(&file))?;
         let corner = pickle
             .attribute(index, "offset")
-            .and_then(|corner| rebuild::dims(pickle, corner));
-        chunks.insert((text(index, "fqn")?.into(), corner), blob);
+            .and_then(|corner| names::dims(pickle, corner));
+        let key = text(index, "fqn")?.into();
+        chunks.insert(ChunkId { key, corner }, blob);
     }
-    Ok((chunks, files.values().map(|file| file.len).collect()))
+    Ok((chunks, files.into_values().collect()))
 }
 
 fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Result<Tensor> {
     let dims = |object, name| {
         pickle
             .attribute(object, name)
-            .and_then(|dims| rebuild::dims(pickle, dims))
+            .and_then(|dims| names::dims(pickle, dims))
             .ok_or_else(corrupt)
     };
     let shape = dims(item, "size")?;
     check_shape(&shape)?;
     let properties = pickle.attribute(item, "properties").ok_or_else(corrupt)?;
     let first_field = || pickle.sequence(pickle.state(properties)?)?.first().copied();
-    let dtype = rebuild::dtype(
+    let dtype = names::dtype(
         pickle,
         first_field()
             .or_else(|| pickle.attribute(properties, "dtype"))
@@ -159,7 +179,10 @@ fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Res
             return Err(corrupt());
         }
         let blob = chunks
-            .remove(&(key.into(), Some(block.corner.clone())))
+            .remove(&ChunkId {
+                key: key.into(),
+                corner: Some(block.corner.clone()),
+            })
             .ok_or_else(corrupt)?;
         let tensor = Tensor::unopened(dtype, &block.shape, blob, open_chunk);
         tiles.push(Tile {
@@ -179,7 +202,7 @@ fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Res
 
 /// A chunk is a whole `torch.save` file. It is opened only if it is needed, so a rank leaves other ranks' alone.
 fn open_chunk(file: &Blob) -> Result<Tensor> {
-    let opened = open_blob(file, Nesting::outermost(file));
+    let opened = container::open(file);
     file.input.check_unchanged()?;
     match &opened?.tensors[..] {
         [only] => Ok(only.tensor.clone()),

@@ -1,12 +1,16 @@
-//! The containers that torch writes, and the tensors and values in their pickles.
+//! The containers that torch writes, and the tensors in their pickles.
 
+mod contents;
 pub mod dcp;
+mod graph;
+pub mod labels;
 pub mod legacy;
-mod numpy;
+mod names;
+pub mod numpy;
 pub mod old_tar;
 pub mod pt2;
-mod rebuild;
+pub mod rebuild;
 mod script;
-pub mod values;
+mod stream;
 mod walk;
 pub mod zipped;

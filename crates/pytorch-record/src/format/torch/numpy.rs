@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::rebuild::dims;
+use super::names::dims;
 use crate::error::{Result, bail};
 use crate::format::pickle::{Pickle, Value};
 use crate::io::Blob;
@@ -26,20 +26,47 @@ fn function(global: &str) -> Option<&str> {
         .or_else(|| global.strip_prefix("numpy._core."))
 }
 
-pub fn is_array(pickle: &Pickle, value: Value) -> bool {
-    Array::parse(pickle, value).is_some()
+/// A numeric or boolean NumPy scalar, as a tensor without dimensions.
+pub fn scalar(pickle: &Pickle, value: Value) -> Option<Tensor> {
+    let (dtype, data) = scalar_parts(pickle, value)?;
+    let array = Array::new(pickle, data, dtype, Dims::new(), false)?;
+    let bytes = pickle.binary_head(data, array.dtype.size())?.into_owned();
+    array.tensor(Blob::memory(Arc::new(bytes))).ok()
 }
 
-/// A NumPy scalar, as a tensor without dimensions.
-pub fn scalar(pickle: &Pickle, value: Value) -> Option<Tensor> {
+/// A `numpy.str_`, which is stored in UTF-32.
+pub fn text(pickle: &Pickle, value: Value) -> Option<String> {
+    let (dtype, data) = scalar_parts(pickle, value)?;
+    if !pickle
+        .string(*pickle.call(dtype)?.1.first()?)?
+        .starts_with(b"U")
+    {
+        return None;
+    }
+    let bytes = pickle.binary(data)?;
+    let codes = bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&code| u32::from_le_bytes(code));
+    codes.map(char::from_u32).collect()
+}
+
+/// The elements of an array of Python objects, in C order.
+pub fn objects(pickle: &Pickle, value: Value) -> Option<&[Value]> {
+    if function(pickle.call(value)?.0)? != "multiarray._reconstruct" {
+        return None;
+    }
+    let state = pickle.sequence(pickle.state(value)?)?;
+    pickle.sequence(*state.last()?)
+}
+
+/// A scalar's dtype and data.
+fn scalar_parts(pickle: &Pickle, value: Value) -> Option<(Value, Value)> {
     let (name, &[dtype, data]) = pickle.call(value)? else {
         return None;
     };
-    (function(name)? == "multiarray.scalar").then_some(())?;
-    let array = Array::new(pickle, data, dtype, Dims::new(), false)?;
-    array
-        .tensor(Blob::memory(Arc::new(pickle.binary(data)?.into_owned())))
-        .ok()
+    (function(name)? == "multiarray.scalar").then_some((dtype, data))
 }
 
 impl Array {

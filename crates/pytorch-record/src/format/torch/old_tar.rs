@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::legacy::Records;
-use super::rebuild::{Rebuilder, Rebuilt, StorageId};
+use super::rebuild::{Rebuilder, Rebuilt};
+use super::stream::Records;
 use super::walk;
 use crate::error::{Error, Result, error};
-use crate::format::Checkpoint;
+use crate::format::checkpoint::{Checkpoint, Nesting};
 use crate::format::pickle::{Pickle, Value};
 use crate::io::Blob;
 use crate::limits;
@@ -22,14 +22,19 @@ struct TypedStorage {
     offset: usize,
 }
 
-pub fn open(storages: &Blob, tensors: &Blob, pickle: &Blob) -> Result<Checkpoint> {
+pub fn open(
+    storages: &Blob,
+    tensors: &Blob,
+    pickle: &Blob,
+    nesting: Nesting,
+) -> Result<Checkpoint> {
     let storages = read_storages(storages).map_err(|error| error.within("storages"))?;
     let pickle = Records::new(pickle).pickle()?;
-    let find = |_: &StorageId<'_>| Err(corrupt());
+    let find = |_: &str| Err(corrupt());
     let mut rebuilder = Rebuilder::new(&pickle, &find);
     rebuilder.persistent_tensors =
         read_tensors(tensors, &storages).map_err(|error| error.within("tensors"))?;
-    walk::flatten(rebuilder, None, "torch tar")
+    walk::name_tensors(rebuilder, None, "torch tar", nesting)
 }
 
 fn corrupt() -> Error {
@@ -121,7 +126,10 @@ fn read_tensors(
         };
         tensors.insert(
             label(&header, key)?,
-            (Tensor::stored(storage, dtype, layout)?, device),
+            Rebuilt {
+                tensor: Tensor::stored(storage, dtype, layout)?,
+                device,
+            },
         );
     }
     Ok(tensors)

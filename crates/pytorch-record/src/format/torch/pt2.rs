@@ -7,8 +7,8 @@ use serde::Deserialize;
 
 use super::zipped;
 use crate::error::{Result, bail, error};
+use crate::format::checkpoint::{Checkpoint, Nesting, Stored, check_tensor_count};
 use crate::format::zip::Archive;
-use crate::format::{Checkpoint, Nesting, Stored, open_blob};
 use crate::io::{Blob, Entries, read_json};
 use crate::tensor::expression::Fixup;
 use crate::tensor::{DType, Layout, Storage, Tensor};
@@ -68,68 +68,71 @@ pub fn open(archive: &Archive, root: &str, nesting: Nesting) -> Result<Checkpoin
             text::list(&models)
         ),
     };
-    let mut checkpoint = Checkpoint::default();
-    if model.ends_with(".pt") {
-        checkpoint = open_blob(&archive.member(model)?, nesting.deeper()?)?;
+    let checkpoint = if model.ends_with(".pt") {
+        nesting.deeper()?.open(&archive.member(model)?)?
     } else {
-        let weights: WeightsConfig = read_json(&Blob::memory(Arc::new(archive.read(model)?)))
-            .map_err(|error| error.within(model))?;
+        let config = Blob::memory(Arc::new(archive.read(model)?));
+        let config = read_json(&config).map_err(|error| error.within(model))?;
         let is_big_endian = zipped::is_big_endian(archive, root)?;
-        let mut storages = HashMap::default();
-        for (key, weight) in weights.config.0 {
-            let entry = [folder.as_str(), &weight.path_name].concat();
-            match weight.tensor_meta.filter(|_| !weight.use_pickle) {
-                Some(meta) => {
-                    if !storages.contains_key(&entry) {
-                        storages.insert(entry.clone(), archive.storage(archive.entry(&entry)?));
-                    }
-                    let tensor = meta
-                        .view(storages[&entry].clone())
-                        .map_err(|error| error.within(&key))?;
-                    let tensor = if is_big_endian {
-                        tensor.fixed_up(Fixup::SwapBytes)
-                    } else {
-                        tensor
-                    };
-                    checkpoint.tensors.push(Stored {
-                        key: key.into(),
-                        tensor,
-                        device: meta.device.map(Device::name),
-                    });
-                }
-                None => {
-                    for stored in open_blob(&archive.member(&entry)?, nesting.deeper()?)?.tensors {
-                        let part = if &*stored.key == "tensor" {
-                            ""
-                        } else {
-                            &stored.key
-                        };
-                        checkpoint.tensors.push(Stored {
-                            key: text::child_key(&key, part).into(),
-                            ..stored
-                        });
-                    }
-                }
-            }
-            crate::format::check_tensor_count(checkpoint.tensors.len())?;
+        let tensors = listed_tensors(archive, &folder, config, is_big_endian, nesting)?;
+        Checkpoint {
+            tensors,
+            ..Checkpoint::default()
         }
-    }
+    };
     Ok(Checkpoint {
         format: "torch.export".into(),
         ..checkpoint
     })
 }
 
+fn listed_tensors(
+    archive: &Archive,
+    folder: &str,
+    weights: WeightsConfig,
+    is_big_endian: bool,
+    nesting: Nesting,
+) -> Result<Vec<Stored>> {
+    let mut tensors = Vec::new();
+    let mut storages = HashMap::default();
+    for (key, weight) in weights.config.0 {
+        let entry = [folder, &weight.path_name].concat();
+        if let Some(meta) = weight.tensor_meta.filter(|_| !weight.use_pickle) {
+            if !storages.contains_key(&entry) {
+                storages.insert(entry.clone(), archive.storage(archive.entry(&entry)?));
+            }
+            let mut tensor = meta
+                .view(storages[&entry].clone())
+                .map_err(|error| error.within(&key))?;
+            if is_big_endian {
+                tensor = tensor.fixed_up(Fixup::SwapBytes);
+            }
+            tensors.push(Stored {
+                key: key.into(),
+                tensor,
+                device: meta.device.map(Device::name),
+            });
+        } else {
+            let saved = nesting.deeper()?.open(&archive.member(&entry)?)?;
+            tensors.extend(saved.tensors.into_iter().map(|stored| stored.under(&key)));
+        }
+        check_tensor_count(tensors.len())?;
+    }
+    Ok(tensors)
+}
+
 impl Meta {
     fn view(&self, storage: Arc<Storage>) -> Result<Tensor> {
         use DType::*;
+        const FROM_CODE_1: [DType; 13] = [
+            U8, I8, I16, I32, I64, F16, F32, F64, C32, C64, C128, Bool, BF16,
+        ];
+        const FROM_CODE_28: [DType; 8] = [
+            U16, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz, F8E8M0, U32, U64,
+        ];
         let dtype = match self.dtype {
-            code @ 1..=13 => [
-                U8, I8, I16, I32, I64, F16, F32, F64, C32, C64, C128, Bool, BF16,
-            ][code as usize - 1],
-            code @ 28..=35 => [
-                U16, F8E4M3, F8E5M2, F8E4M3Fnuz, F8E5M2Fnuz, F8E8M0, U32, U64,
-            ][code as usize - 28],
+            code @ 1..=13 => FROM_CODE_1[code as usize - 1],
+            code @ 28..=35 => FROM_CODE_28[code as usize - 28],
             code => {
                 return Err(error!(
                     Unsupported,

@@ -1,87 +1,83 @@
-//! Names the tensors in a pickle: containers flatten with dots, and a module gives its `state_dict()` keys.
+//! Gives every tensor of a pickle a key: containers flatten with dots, and a module gives its
+//! `state_dict()` keys. A second walk, through the objects' corners, names what the first missed.
 
-use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::{HashMap, HashSet};
+use regex::bytes::Regex;
 
-use super::rebuild::{Rebuilder, wrapped_attributes};
+use super::contents::{Explorer, Kind, Label};
+use super::graph::{Edge, Graph, Target};
+use super::rebuild::{Rebuilder, Rebuilt};
 use super::script::Classes;
-use crate::error::{Result, bail};
-use crate::format::pickle::{Id, Object, Pickle, Value};
-use crate::format::{Checkpoint, Stored, Values, check_tensor_count};
-use crate::limits;
+use crate::error::{ErrorKind, Result, bail};
+use crate::format::checkpoint::{Checkpoint, Nesting, Stored, Values, check_tensor_count};
+use crate::format::pickle::{Id, Value};
 use crate::read::with_room;
+use crate::tensor::{DType, Tensor};
+use crate::{limits, text};
 
-/// The containers of a pickle, without what leads to no tensor. Node 0 holds the root.
-struct Graph<'a> {
-    pickle: &'a Pickle,
-    nodes: Vec<Node>,
-    steps_left: usize,
+/// One way through the graph.
+struct Walk<'a> {
+    graph: &'a Graph,
+    is_leaf: &'a dyn Fn(&Edge) -> bool,
+    leads_to_leaf: Vec<bool>,
+    /// Such a walk enters each object once, as corners refer to each other freely.
+    takes_corners: bool,
+}
+
+/// A node that the walk is inside.
+struct Frame {
+    node: usize,
+    edges_left: Range<usize>,
+    /// The length of its key, with the dot.
+    key_len: usize,
+    is_in_module: bool,
 }
 
 #[derive(Default)]
-struct Node {
-    kind: Kind,
-    children: Vec<(Label, Child)>,
+struct Totals {
+    tensors: usize,
+    key_bytes: usize,
 }
 
-#[derive(Default, Clone, Copy, PartialEq)]
-enum Kind {
-    #[default]
-    Container,
-    Module,
-    /// Any other object. Objects refer to each other freely, so each is entered by its first path only.
-    Instance,
-}
-
-#[derive(Clone, Copy)]
-enum Label {
-    /// A dict key, and its position for keys that have no spelling.
-    Key(Value, u32),
-    Position(u32),
-    Name(&'static str),
-}
-
-#[derive(Clone, Copy)]
-enum Child {
-    Tensor(Id),
-    Node(u32),
-}
-
-pub fn flatten(
+pub fn name_tensors(
     mut rebuilder: Rebuilder<'_>,
     classes: Option<&Classes>,
     format: &str,
+    nesting: Nesting,
 ) -> Result<Checkpoint> {
     let pickle = rebuilder.pickle;
-    let mut graph = Graph::build(&rebuilder, classes)?;
+    let mut explorer = Explorer::new(pickle, classes);
+    let graph = Graph::build(&rebuilder, &mut explorer)?;
+    let is_usual_tensor = |edge: &Edge| matches!(edge.target, Target::Tensor(_)) && !edge.is_corner;
+    let usual = Walk::new(&graph, &is_usual_tensor, false);
+
     // Shared references can double at each level, so count before making anything.
-    let (mut count, mut key_bytes) = (0, 0);
-    graph.walk(|key, tensor| {
-        count += usize::from(tensor.is_some());
-        key_bytes += key.len();
-        if key_bytes > limits::KEY_BYTES {
-            bail!(
-                Limit,
-                "the keys are over the limit of {}",
-                crate::text::byte_size(limits::KEY_BYTES as u64)
-            );
+    let mut totals = Totals::default();
+    let mut is_named = vec![false; pickle.objects().len()];
+    usual.run(&mut explorer, |key, target| {
+        if let Target::Tensor(id) = target {
+            is_named[id as usize] = true;
         }
-        check_tensor_count(count)
+        totals.add(key, target)
     })?;
-    let values = Values::Pickle(pickle.bytes.clone());
+
     let mut checkpoint = Checkpoint {
         format: format.into(),
-        tensors: with_room(count),
-        values,
+        tensors: with_room(totals.tensors),
+        values: Values::Pickle(pickle.bytes.clone()),
         ..Checkpoint::default()
     };
-    graph.steps_left = usize::MAX;
-    rebuilder.reserve(count);
-    graph.walk(|key, tensor| {
-        match tensor {
-            Some(id) => {
-                let (tensor, device) = rebuilder
+    rebuilder.reserve(totals.tensors);
+    let mut explorer = Explorer::new(pickle, classes);
+    let mut opened_files = HashSet::default();
+    let mut collect = |checkpoint: &mut Checkpoint, key: &str, target| {
+        match target {
+            Target::Node(_) => checkpoint.branches.push(key.into()),
+            Target::Tensor(id) => {
+                let Rebuilt { tensor, device } = rebuilder
                     .tensor(Value::Object(id))
                     .map_err(|error| error.within(key))?;
                 checkpoint.tensors.push(Stored {
@@ -90,293 +86,199 @@ pub fn flatten(
                     device,
                 });
             }
-            None => checkpoint.branches.push(key.into()),
+            Target::File(id) if opened_files.insert(id) => {
+                add_inner_file(checkpoint, key, &mut rebuilder, id, nesting)
+                    .map_err(|error| error.within(key))?;
+            }
+            Target::File(_) => {}
         }
         Ok(())
+    };
+    usual.run(&mut explorer, |key, target| {
+        collect(&mut checkpoint, key, target)
     })?;
+
+    let is_unnamed = |edge: &Edge| match edge.target {
+        Target::Tensor(id) => !is_named[id as usize],
+        Target::File(_) => true,
+        Target::Node(_) => false,
+    };
+    if graph.edges.iter().any(is_unnamed) {
+        let named = checkpoint.tensors.len();
+        Walk::new(&graph, &is_unnamed, true).run(&mut explorer, |key, target| {
+            totals.add(key, target)?;
+            collect(&mut checkpoint, key, target)?;
+            check_tensor_count(checkpoint.tensors.len())
+        })?;
+        make_unique(&mut checkpoint, named);
+    }
     Ok(checkpoint)
 }
 
-impl<'a> Graph<'a> {
-    fn build(rebuilder: &Rebuilder<'a>, classes: Option<&Classes>) -> Result<Self> {
-        let pickle = rebuilder.pickle;
-        let mut graph = Self {
-            pickle,
-            nodes: Vec::new(),
-            steps_left: limits::REVISITS + 4 * pickle.len,
-        };
-        let root_label = Label::Name(if rebuilder.is_tensor(pickle.root) {
-            "tensor"
-        } else {
-            ""
-        });
-        let (mut numbers, mut queue) = (HashMap::<Id, u32>::default(), vec![Value::None]);
-        let mut edges = Vec::new();
-        while let Some(&value) = queue.get(graph.nodes.len()) {
-            let number = graph.nodes.len() as u32;
-            let (kind, contents) = if number == 0 {
-                (Kind::Container, vec![(root_label, pickle.root)])
-            } else {
-                graph.contents(value, classes)?
-            };
-            let child = |(label, value): (Label, Value)| {
-                let id = value.id()?;
-                if rebuilder.is_tensor(value) {
-                    return Some((label, Child::Tensor(id)));
-                }
-                let (Object::Tuple(_) | Object::List(_) | Object::Dict(_) | Object::Call(_)) =
-                    pickle.object(value)?
-                else {
-                    return None;
-                };
-                let child = *numbers.entry(id).or_insert_with(|| {
-                    queue.push(value);
-                    queue.len() as u32 - 1
-                });
-                edges.push((child, number));
-                Some((label, Child::Node(child)))
-            };
-            graph.nodes.push(Node {
-                kind,
-                children: contents.into_iter().filter_map(child).collect(),
+/// Adds the tensors of a checkpoint that is a bytes value of this one.
+fn add_inner_file(
+    outer: &mut Checkpoint,
+    key: &str,
+    rebuilder: &mut Rebuilder<'_>,
+    bytes: Id,
+    nesting: Nesting,
+) -> Result<()> {
+    static SIGN_OF_TENSORS: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"_rebuild_|_reconstruct|_frombuffer|data\.pkl|data_offsets")
+            .expect("a valid pattern")
+    });
+    let Ok(file) = rebuilder.embedded(Value::Object(bytes)) else {
+        return Ok(());
+    };
+    if !SIGN_OF_TENSORS.is_match(&file.head(file.len)?) {
+        return Ok(());
+    }
+    match nesting.deeper().and_then(|nesting| nesting.open(&file)) {
+        Ok(inner) => {
+            outer.branches.push(key.into());
+            outer.branches.extend(
+                inner
+                    .branches
+                    .iter()
+                    .map(|branch| text::child_key(key, branch)),
+            );
+            outer
+                .tensors
+                .extend(inner.tensors.into_iter().map(|stored| stored.under(key)));
+        }
+        Err(error) if error.kind() == ErrorKind::Limit => return Err(error),
+        Err(error) => {
+            let error = error.within("the checkpoint inside this bytes value cannot be read");
+            let tensor = Tensor::unreadable(DType::U8, &[file.len as usize], error);
+            outer.tensors.push(Stored {
+                key: key.into(),
+                tensor,
+                device: None,
             });
         }
-        graph.prune(edges);
-        Ok(graph)
     }
+    Ok(())
+}
 
-    /// Drops the children that lead to no tensor. `edges` go from child to parent.
-    fn prune(&mut self, mut edges: Vec<(u32, u32)>) {
-        edges.sort_unstable();
-        let holds_tensor = |node: &Node| {
-            node.children
-                .iter()
-                .any(|child| matches!(child.1, Child::Tensor(_)))
-        };
-        let mut is_fertile: Vec<bool> = self.nodes.iter().map(holds_tensor).collect();
-        let mut pending: Vec<u32> = (0..)
-            .zip(&is_fertile)
-            .filter_map(|(node, &fertile)| fertile.then_some(node))
-            .collect();
-        while let Some(node) = pending.pop() {
-            let parents = edges[edges.partition_point(|edge| edge.0 < node)..]
-                .iter()
-                .take_while(|edge| edge.0 == node);
-            pending.extend(
-                parents
-                    .map(|edge| edge.1)
-                    .filter(|&parent| !std::mem::replace(&mut is_fertile[parent as usize], true)),
-            );
-        }
-        for node in &mut self.nodes {
-            node.children.retain(
-                |child| !matches!(child.1, Child::Node(node) if !is_fertile[node as usize]),
-            );
+/// The names of corners are ours, so they give way: a key that is taken gets a number after `#`.
+fn make_unique(checkpoint: &mut Checkpoint, first_of_corners: usize) {
+    let (usual, in_corners) = checkpoint.tensors.split_at_mut(first_of_corners);
+    let mut uses: HashMap<Arc<str>, usize> =
+        usual.iter().map(|stored| (stored.key.clone(), 1)).collect();
+    for stored in in_corners {
+        let uses = uses.entry(stored.key.clone()).or_default();
+        *uses += 1;
+        if *uses > 1 {
+            stored.key = format!("{}#{uses}", stored.key).into();
         }
     }
+    let mut seen = HashSet::default();
+    checkpoint
+        .branches
+        .retain(|branch| seen.insert(branch.clone()));
+}
 
-    fn contents(
-        &mut self,
-        value: Value,
-        classes: Option<&Classes>,
-    ) -> Result<(Kind, Vec<(Label, Value)>)> {
-        let pickle = self.pickle;
-        let (class, arguments) = pickle.call(value).unwrap_or_default();
-        if let Some(items) = self.entries(wrapped_attributes(pickle, value).or(Some(value)))? {
-            return Ok((Kind::Container, items));
-        }
-        if let Some(elements) = pickle.elements(value) {
-            self.spend(elements.len())?;
-            let objects = (0..)
-                .zip(elements)
-                .filter(|(_, element)| element.id().is_some());
-            return Ok((
-                Kind::Container,
-                objects
-                    .map(|(position, &element)| (Label::Position(position), element))
-                    .collect(),
-            ));
-        }
-        let attributes = self.entries(pickle.attributes(value))?.unwrap_or_default();
-        if let Some(classes) = classes {
-            return Ok((Kind::Module, self.script_state(class, attributes, classes)));
-        }
-        if let Some(state) = self.module_state(&attributes)? {
-            return Ok((Kind::Module, state));
-        }
-        Ok(match (class, arguments) {
-            ("torch._dynamo.eval_frame.OptimizedModule", &[module, ..]) => {
-                (Kind::Module, vec![(Label::Name("_orig_mod"), module)])
-            }
-            // The packed weights of a quantized layer, and the name of their class.
-            ("torch.ScriptObject", _) => {
-                let packed = pickle.state(value).and_then(|state| pickle.pair(state));
-                (
-                    Kind::Module,
-                    packed
-                        .map(|state| (Label::Name(""), state.0))
-                        .into_iter()
-                        .collect(),
-                )
-            }
-            _ => (Kind::Instance, attributes),
-        })
-    }
-
-    fn entries(&mut self, dict: Option<Value>) -> Result<Option<Vec<(Label, Value)>>> {
-        let Some(items) = dict.and_then(|dict| self.pickle.items(dict)) else {
-            return Ok(None);
-        };
-        self.spend(items.len())?;
-        Ok(Some(
-            (0..)
-                .zip(&*items)
-                .map(|(position, &(key, value))| (Label::Key(key, position), value))
-                .collect(),
-        ))
-    }
-
-    /// Parameters, persistent buffers and children, if the attributes are a module's.
-    fn module_state(
-        &mut self,
-        attributes: &[(Label, Value)],
-    ) -> Result<Option<Vec<(Label, Value)>>> {
-        let pickle = self.pickle;
-        let name = |label| {
-            if let Label::Key(key, _) = label {
-                pickle.string(key)
-            } else {
-                None
-            }
-        };
-        let find = |wanted: &str| {
-            attributes
-                .iter()
-                .find(|entry| name(entry.0) == Some(wanted.as_bytes()))
-        };
-        let mut dict = |wanted| self.entries(find(wanted).map(|entry| entry.1));
-        let (Some(mut state), Some(buffers), Some(modules)) =
-            (dict("_parameters")?, dict("_buffers")?, dict("_modules")?)
-        else {
-            return Ok(None);
-        };
-        let transient = find("_non_persistent_buffers_set")
-            .and_then(|entry| pickle.elements(entry.1))
-            .unwrap_or_default();
-        self.spend(transient.len())?;
-        let transient: HashSet<_> = transient
-            .iter()
-            .map(|&buffer| pickle.string(buffer))
-            .collect();
-        state.extend(
-            buffers
-                .into_iter()
-                .filter(|buffer| !transient.contains(&name(buffer.0))),
-        );
-        // Quantized layers keep their weights packed, in plain attributes.
-        state.extend(attributes.iter().filter(|entry| {
-            pickle
-                .call(entry.1)
-                .is_some_and(|(class, _)| class == "torch.ScriptObject")
-        }));
-        state.extend(modules);
-        Ok(Some(state))
-    }
-
-    fn script_state(
-        &self,
-        class: &str,
-        attributes: Vec<(Label, Value)>,
-        classes: &Classes,
-    ) -> Vec<(Label, Value)> {
-        let Some(names) = classes.state_names(class) else {
-            return Vec::new();
-        };
-        let ranks: HashMap<&str, usize> = names.iter().map(String::as_str).zip(0..).collect();
-        let rank = |&(label, value): &(Label, Value)| {
-            let is_module = self
-                .pickle
-                .call(value)
-                .is_some_and(|(class, _)| classes.state_names(class).is_some());
-            ranks
-                .get(&*self.spell(label))
-                .copied()
-                .or(is_module.then_some(usize::MAX))
-        };
-        let mut state: Vec<_> = attributes
-            .into_iter()
-            .filter(|entry| rank(entry).is_some())
-            .collect();
-        state.sort_by_cached_key(rank);
-        state
-    }
-
-    fn spell(&self, label: Label) -> Cow<'a, str> {
-        match label {
-            Label::Key(key, position) => self
-                .pickle
-                .label(key)
-                .unwrap_or_else(|| position.to_string().into()),
-            Label::Position(position) => position.to_string().into(),
-            Label::Name(name) => name.into(),
-        }
-    }
-
-    fn spend(&mut self, steps: usize) -> Result<()> {
-        match self.steps_left.checked_sub(steps) {
-            Some(left) => self.steps_left = left,
-            None => bail!(
+impl Totals {
+    fn add(&mut self, key: &str, target: Target) -> Result<()> {
+        self.tensors += usize::from(matches!(target, Target::Tensor(_)));
+        self.key_bytes += key.len();
+        if self.key_bytes > limits::KEY_BYTES {
+            bail!(
                 Limit,
-                "shared references repeat its contents over the limit of {} times",
-                limits::REVISITS
-            ),
+                "the keys are over the limit of {}",
+                text::byte_size(limits::KEY_BYTES as u64)
+            );
         }
-        Ok(())
+        check_tensor_count(self.tensors)
+    }
+}
+
+impl<'a> Walk<'a> {
+    fn new(graph: &'a Graph, is_leaf: &'a dyn Fn(&Edge) -> bool, takes_corners: bool) -> Self {
+        let leads_to_leaf = graph.nodes_leading_to(is_leaf, takes_corners);
+        Self {
+            graph,
+            is_leaf,
+            leads_to_leaf,
+            takes_corners,
+        }
     }
 
-    /// Calls `visit` with the key of every tensor, and of every branch outside modules, in the file's order.
-    fn walk(&mut self, mut visit: impl FnMut(&str, Option<Id>) -> Result<()>) -> Result<()> {
-        let mut is_entered = vec![false; self.nodes.len()];
+    /// Calls `visit` with the key of every leaf, and of every branch outside modules, in the
+    /// file's order.
+    fn run(
+        &self,
+        explorer: &mut Explorer<'_>,
+        mut visit: impl FnMut(&str, Target) -> Result<()>,
+    ) -> Result<()> {
+        let Graph { nodes, edges, .. } = self.graph;
+        let mut is_closed = vec![false; nodes.len()];
         let mut key = String::new();
-        // A node, its next child, the length of its key with the dot, and whether it is within a module.
-        let mut stack = vec![(0, 0, 0, false)];
-        while let Some((node, next, key_len, in_module)) = stack.pop() {
-            let Some(&(label, child)) = self.nodes[node].children.get(next) else {
-                is_entered[node] = self.nodes[node].kind == Kind::Instance;
+        let mut stack = vec![Frame {
+            node: 0,
+            edges_left: nodes[0].edges.clone(),
+            key_len: 0,
+            is_in_module: false,
+        }];
+        while let Some(frame) = stack.last_mut() {
+            let Some(edge) = frame.edges_left.next().map(|number| &edges[number]) else {
+                is_closed[frame.node] =
+                    self.takes_corners || nodes[frame.node].kind == Kind::Instance;
+                stack.pop();
                 continue;
             };
-            stack.push((node, next + 1, key_len, in_module));
-            let name = self.spell(label);
-            self.spend(1 + name.len() / 64)?;
-            key.truncate(key_len);
-            key.push_str(&name);
-            match child {
-                Child::Tensor(id) => visit(&key, Some(id))?,
-                Child::Node(child) if is_entered[child as usize] => {}
-                Child::Node(_) if stack.len() > limits::DEPTH => {
-                    bail!(
-                        Limit,
-                        "a tensor is nested over the limit of {} levels deep",
-                        limits::DEPTH
-                    )
-                }
-                Child::Node(child) => {
-                    is_entered[child as usize] = true;
-                    if !matches!(label, Label::Name("")) {
-                        if !in_module {
-                            visit(&key, None)?;
-                        }
-                        key.push('.');
-                    }
-                    stack.push((
-                        child as usize,
-                        0,
-                        key.len(),
-                        in_module || self.nodes[child as usize].kind == Kind::Module,
-                    ));
-                }
+            explorer.spend(1)?;
+            if !self.follows(edge, &is_closed) {
+                continue;
             }
+            let name = explorer.spell(edge.label);
+            explorer.spend(name.len() / 64)?;
+            key.truncate(frame.key_len);
+            key.push_str(&name);
+            let adds_segment = !matches!(edge.label, Label::Name(""));
+            let Target::Node(child) = edge.target else {
+                let key = if adds_segment {
+                    &key
+                } else {
+                    key.trim_end_matches('.')
+                };
+                visit(key, edge.target)?;
+                continue;
+            };
+            if adds_segment {
+                if !frame.is_in_module {
+                    visit(&key, edge.target)?;
+                }
+                key.push('.');
+            }
+            let node = child as usize;
+            let is_in_module = frame.is_in_module || nodes[node].kind == Kind::Module;
+            if stack.len() > limits::DEPTH {
+                bail!(
+                    Limit,
+                    "a tensor is nested over the limit of {} levels deep",
+                    limits::DEPTH
+                );
+            }
+            is_closed[node] = true;
+            stack.push(Frame {
+                node,
+                edges_left: nodes[node].edges.clone(),
+                key_len: key.len(),
+                is_in_module,
+            });
         }
         Ok(())
+    }
+
+    fn follows(&self, edge: &Edge, is_closed: &[bool]) -> bool {
+        match edge.target {
+            Target::Node(node) => {
+                (self.takes_corners || !edge.is_corner)
+                    && self.leads_to_leaf[node as usize]
+                    && !is_closed[node as usize]
+            }
+            Target::Tensor(_) | Target::File(_) => (self.is_leaf)(edge),
+        }
     }
 }

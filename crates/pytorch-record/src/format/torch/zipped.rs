@@ -1,10 +1,12 @@
 //! What `torch.save` writes since torch 1.6: a zip of `data.pkl` and one entry for each storage.
 
-use super::rebuild::{Rebuilder, StorageId};
+use std::sync::Arc;
+
+use super::rebuild::Rebuilder;
 use super::script::Classes;
 use super::walk;
 use crate::error::{Result, bail};
-use crate::format::Checkpoint;
+use crate::format::checkpoint::{Checkpoint, Nesting};
 use crate::format::pickle::Pickle;
 use crate::format::zip::Archive;
 
@@ -15,16 +17,14 @@ pub fn is_at(archive: &Archive, root: &str) -> bool {
         .any(|record| archive.holds(&format!("{root}{record}")))
 }
 
-pub fn open(archive: &Archive, root: &str) -> Result<Checkpoint> {
-    let pickle = Pickle::from_bytes(archive.read(&format!("{root}data.pkl"))?)
-        .map_err(|error| error.within("data.pkl"))?;
+pub fn open(archive: &Archive, root: &str, nesting: Nesting) -> Result<Checkpoint> {
+    let bytes = archive.read(&format!("{root}data.pkl"))?;
+    let pickle = Pickle::from_bytes(Arc::new(bytes)).map_err(|error| error.within("data.pkl"))?;
     let classes = archive
         .holds(&format!("{root}constants.pkl"))
         .then(|| Classes::read(archive, root, &pickle))
         .transpose()?;
-    let find = |id: &StorageId<'_>| {
-        Ok(archive.storage(archive.entry(&[root, "data/", &id.key].concat())?))
-    };
+    let find = |key: &str| Ok(archive.storage(archive.entry(&[root, "data/", key].concat())?));
     let mut rebuilder = Rebuilder::new(&pickle, &find);
     rebuilder.is_big_endian = is_big_endian(archive, root)?;
     let format = if classes.is_some() {
@@ -32,7 +32,7 @@ pub fn open(archive: &Archive, root: &str) -> Result<Checkpoint> {
     } else {
         "torch zip"
     };
-    walk::flatten(rebuilder, classes.as_ref(), format)
+    walk::name_tensors(rebuilder, classes.as_ref(), format, nesting)
 }
 
 pub fn is_big_endian(archive: &Archive, root: &str) -> Result<bool> {
