@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
@@ -128,40 +129,49 @@ pub struct Source {
     /// Merge a PEFT LoRA adapter first
     #[arg(long, value_name = "ADAPTER", help_heading = "Rules")]
     lora: Option<PathBuf>,
+    /// Rename the adapter's keys before the merge
+    #[arg(long, num_args = 2, value_names = ["PATTERN", "REPLACEMENT"], requires = "lora", help_heading = "Rules")]
+    lora_remap: Vec<String>,
     /// Print what becomes of every tensor to stderr
     #[arg(long, help_heading = "Rules")]
     debug: bool,
+}
+
+enum RuleOption<'a> {
+    /// A pattern and its replacement.
+    Remap(&'a [String]),
+    File(&'a PathBuf),
 }
 
 impl Source {
     /// `matches` are the subcommand's, which know the order of the options.
     pub fn load_args(&self, matches: &clap::ArgMatches) -> LoadArgs {
         let positions = |option| matches.indices_of(option).into_iter().flatten();
-        let (mut remaps, mut files) = (
-            positions("remap")
-                .step_by(2)
-                .zip(self.remap.chunks(2))
-                .peekable(),
-            positions("rules").zip(&self.rules).peekable(),
-        );
+        let remaps = positions("remap")
+            .step_by(2)
+            .zip(self.remap.chunks(2).map(RuleOption::Remap));
+        let files = positions("rules").zip(self.rules.iter().map(RuleOption::File));
+        let in_order: BTreeMap<_, _> = remaps.chain(files).collect();
+
         let mut args = LoadArgs::new(&self.source);
-        loop {
-            let next_file = files.peek().map_or(usize::MAX, |file| file.0);
-            args = match remaps.next_if(|remap| remap.0 < next_file) {
-                Some((_, remap)) => args.with_key_remap(&remap[0], &remap[1]),
-                None if let Some((_, file)) = files.next() => args.with_rules_file(file),
-                None => break,
+        for option in in_order.into_values() {
+            args = match option {
+                RuleOption::Remap(remap) => args.with_key_remap(&remap[0], &remap[1]),
+                RuleOption::File(path) => args.with_rules_file(path),
             };
         }
-        args = self
-            .top_level_key
-            .iter()
-            .fold(args, LoadArgs::with_top_level_key);
-        args = self.lora.iter().fold(args, LoadArgs::with_lora);
-        if self.debug {
-            args.with_debug_print()
-        } else {
-            args
+        if let Some(key) = &self.top_level_key {
+            args = args.with_top_level_key(key);
         }
+        if let Some(adapter) = &self.lora {
+            args = args.with_lora(adapter);
+        }
+        for remap in self.lora_remap.chunks(2) {
+            args = args.with_lora_key_remap(&remap[0], &remap[1]);
+        }
+        if self.debug {
+            args = args.with_debug_print();
+        }
+        args
     }
 }

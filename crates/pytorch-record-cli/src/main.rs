@@ -2,9 +2,10 @@
 
 mod arguments;
 mod progress;
+mod signals;
 
 use std::io::{self, Write};
-use std::path::Path;
+
 use std::process::ExitCode;
 
 use arguments::{Arguments, Command};
@@ -72,7 +73,7 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
                 Some(dtype) => args.with_float_dtype(dtype),
                 None => args.with_fp8_as_stored(),
             })?;
-            progress::stop_gracefully_on_signals();
+            signals::stop_gracefully();
             record.save_safetensors(out)?;
         }
         Command::Check {
@@ -84,8 +85,7 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
             let report = PyTorchFileRecorder::load(source.load_args(matches))?
                 .check_against(&PyTorchFileRecorder::load(against)?);
             if let Some(path) = write_rules {
-                write_rules_file(&path, &report.rules_file)
-                    .map_err(|error| format!("cannot write {path:?}: {error}"))?;
+                report.write_rules_file(path)?;
             }
             show(&report, json)?;
             return Ok(report.fits());
@@ -159,25 +159,4 @@ fn print(bytes: &[u8]) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// Replaces the file whole or not at all, and never replaces a checkpoint that was named by mistake.
-fn write_rules_file(path: &Path, text: &str) -> io::Result<()> {
-    let old = path.metadata().ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return std::fs::write(path, text);
-    }
-    if old.is_some_and(|old| {
-        old.len() > 1 << 24 || std::fs::read(path).is_ok_and(|old| old.contains(&0))
-    }) {
-        return Err(io::Error::other("it exists and is not a rules file"));
-    }
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
-    let mut sibling =
-        tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
-    sibling.write_all(text.as_bytes())?;
-    sibling.persist(path).map(drop).map_err(|error| error.error)
 }

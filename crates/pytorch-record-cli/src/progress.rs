@@ -1,8 +1,8 @@
-//! A progress bar for long work, and stopping that work on Ctrl-C.
+//! A progress bar for long work.
 
 use std::ops::ControlFlow;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -10,8 +10,6 @@ use pytorch_record::LoadArgs;
 
 /// Shorter work needs no bar.
 const DELAY: Duration = Duration::from_millis(300);
-
-static MUST_STOP: AtomicBool = AtomicBool::new(false);
 
 /// Draws on stderr if that is a terminal, and clears itself when dropped.
 pub struct Progress(ProgressBar);
@@ -36,7 +34,7 @@ impl Progress {
                 }
                 bar.set_position(done);
             }
-            if MUST_STOP.load(Relaxed) {
+            if crate::signals::must_stop() {
                 ControlFlow::Break(())
             } else {
                 ControlFlow::Continue(())
@@ -51,15 +49,4 @@ impl Drop for Progress {
             self.0.finish_and_clear();
         }
     }
-}
-
-/// Lets a conversion remove its unfinished file. A second signal ends the process at once.
-pub fn stop_gracefully_on_signals() {
-    let handler = || {
-        if MUST_STOP.swap(true, Relaxed) {
-            std::process::exit(2);
-        }
-    };
-    // This fails where the parent has chosen to ignore signals, as nohup does, and that choice stands.
-    ctrlc::try_set_handler(handler).ok();
 }

@@ -24,6 +24,7 @@ pub struct LoadArgs {
     pub(crate) top_level_key: Option<String>,
     pub(crate) rules: Vec<RuleSource>,
     pub(crate) adapter: Option<Location>,
+    pub(crate) adapter_renames: Vec<Rule>,
     pub(crate) float_dtype: Option<DType>,
     pub(crate) keeps_fp8: bool,
     pub(crate) debug: Option<Output>,
@@ -54,6 +55,7 @@ impl LoadArgs {
             top_level_key: None,
             rules: Vec::new(),
             adapter: None,
+            adapter_renames: Vec::new(),
             float_dtype: None,
             keeps_fp8: false,
             debug: None,
@@ -82,6 +84,18 @@ impl LoadArgs {
             adapter: Some(Location::Path(adapter.as_ref().into())),
             ..self
         }
+    }
+
+    /// Renames the adapter's keys before the merge, where it names its modules otherwise than the
+    /// base's file does. The keys are seen without PEFT's `base_model.model.`.
+    pub fn with_lora_key_remap(
+        mut self,
+        pattern: impl Into<String>,
+        replacement: impl Into<String>,
+    ) -> Self {
+        self.adapter_renames
+            .push(Rule::rename(pattern, replacement));
+        self
     }
 
     /// Casts floats to `dtype` in a Burn model, rather than to the device's float type, and in a saved file.

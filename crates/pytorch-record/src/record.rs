@@ -13,6 +13,7 @@ use crate::read::stream::Progress;
 use crate::read::{Buffer, Reader, Request};
 use crate::report::page::{Cell, Output, Page};
 use crate::rewrite::{Adapter, Compiled, Entry, Fp8, Remapper, RulesFile, Table};
+use crate::save::Inputs;
 use crate::tensor::{DType, Tensor};
 use crate::{limits, text};
 
@@ -29,6 +30,7 @@ pub struct Record {
     pub(crate) progress: Option<Progress>,
     pub(crate) debug: Option<Output>,
     folder: Option<Arc<dyn Folder>>,
+    pub(crate) inputs: Inputs,
 }
 
 /// One tensor of a [`Record`].
@@ -82,13 +84,19 @@ impl Record {
         let mut checkpoint = args.location.open().map_err(|error| error.within(&name))?;
         let fp8 = Fp8::new(&checkpoint, args.keeps_fp8);
         let mut adapter = None;
+        let mut other_inputs = Vec::new();
         if let Some(location) = args.adapter {
-            let opened = location
-                .open()
-                .and_then(|opened| Ok((Adapter::new(&opened, checkpoint.tensors.len())?, opened)));
-            let (settings, opened) = opened.map_err(|error| error.within(location))?;
-            checkpoint.tensors.extend(opened.tensors);
-            adapter = Some(settings);
+            let attached = Compiled::all(args.adapter_renames).and_then(|renames| {
+                let opened = location.open()?;
+                other_inputs.extend_from_slice(&opened.files);
+                Adapter::attach(&mut checkpoint, opened, &renames)
+            });
+            adapter = Some(attached.map_err(|error| error.within(location))?);
+        } else if !args.adapter_renames.is_empty() {
+            bail!(
+                Usage,
+                "an adapter's keys are renamed, but there is no adapter; add with_lora (--lora)"
+            );
         }
         let key = top_level_key
             .as_deref()
@@ -125,6 +133,10 @@ impl Record {
             progress: args.progress,
             debug: args.debug,
             folder: checkpoint.folder,
+            inputs: Inputs {
+                source: checkpoint.files,
+                others: other_inputs,
+            },
         };
         Ok((record, outcome))
     }

@@ -1,20 +1,71 @@
 //! Writing a record as a safetensors file.
 
 use std::collections::BTreeMap;
-use std::io::Write;
-use std::path::Path;
+
+use std::path::{Path, PathBuf};
 
 use safetensors::tensor::TensorInfo;
 use serde::ser::{SerializeMap, Serializer};
 
 use crate::error::{Result, bail, error};
 use crate::format::Values;
-use crate::io::parent_folder;
-use crate::io::write_all_at;
+use crate::format::folder::{is_in_hub_cache, names};
+use crate::format::sniff::{self, Content};
+use crate::io::Blob;
+use crate::io::replace::Replacement;
+
 use crate::limits;
 use crate::read::stream::{Lane, for_each_window};
 use crate::record::Record;
 use crate::tensor::DType;
+
+/// The files that a record is read from.
+pub struct Inputs {
+    pub source: Vec<PathBuf>,
+    /// An adapter's.
+    pub others: Vec<PathBuf>,
+}
+
+impl Inputs {
+    /// An output replaces only an older one of its own kind, or a source that is a single file.
+    fn check_output(&self, path: &Path) -> Result<()> {
+        let refusal =
+            |reason: &str| Err(error!(Usage, "cannot write {}: {reason}", path.display()));
+        let is_named_safetensors = path
+            .extension()
+            .is_some_and(|extension| extension == "safetensors");
+        if names::has_weight_extension(&path.to_string_lossy()) && !is_named_safetensors {
+            return refusal("the output is safetensors, so end its name in .safetensors");
+        }
+        if is_in_hub_cache(path) {
+            return refusal(
+                "it lies in the Hugging Face cache, whose files must stay as they were downloaded",
+            );
+        }
+        let Ok(old) = path.canonicalize() else {
+            return Ok(());
+        };
+        let is_old = |input: &PathBuf| input.canonicalize().is_ok_and(|input| input == old);
+        match &self.source[..] {
+            [only] if is_old(only) => return Ok(()),
+            files if files.iter().chain(&self.others).any(is_old) => {
+                return refusal(
+                    "it is one of several files that are being read; choose another name",
+                );
+            }
+            _ if !old.is_file() => return Ok(()),
+            _ => {}
+        }
+        let old = Blob::open(&old, true)?;
+        match sniff::identify(&old) {
+            Ok(Content::Safetensors) => Ok(()),
+            Err(_) if old.len == 0 || is_named_safetensors => Ok(()),
+            _ => refusal(
+                "it exists and is not a safetensors file; remove it, or choose another name",
+            ),
+        }
+    }
+}
 
 impl Record {
     /// Writes the tensors to a safetensors file, in bounded memory. They keep their dtypes unless
@@ -25,44 +76,16 @@ impl Record {
     pub fn save_safetensors(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let (lanes, header, offsets) = self.lay_out().map_err(|error| self.error(error))?;
-        let failed = |error: std::io::Error| error!(Io, "cannot write {}: {error}", path.display());
-        let old = path.metadata().ok();
-        if old.as_ref().is_some_and(|old| !old.is_file()) {
-            bail!(
-                Io,
-                "cannot write {}: it is not a regular file",
-                path.display()
-            );
-        }
-        let folder = parent_folder(path);
-        folder.metadata().map_err(failed)?;
-        let create = |path: &Path| std::fs::File::create_new(path);
-        let mut sibling = tempfile::Builder::new()
-            .prefix("pytorch-record-")
-            .suffix(".partial")
-            .make_in(folder, create)
-            .map_err(failed)?;
-        if let Some(old) = &old {
-            sibling
-                .as_file()
-                .set_permissions(old.permissions())
-                .map_err(failed)?;
-        }
-        sibling.as_file_mut().write_all(&header).map_err(failed)?;
+        self.inputs.check_output(path)?;
+        let file = Replacement::begin(path)?;
+        file.append(&header)?;
         let written = for_each_window(&lanes, self.progress.as_ref(), |number, range, [bytes]| {
             let position =
                 header.len() + offsets[number] + range.start * lanes[number].tensors[0].1.size();
-            write_all_at(sibling.as_file(), position as u64, bytes).map_err(failed)
+            file.write_at(position as u64, bytes)
         });
         written.map_err(|error| self.error(error))?;
-        // Waiting for the disk is worth it only where a power cut could otherwise lose the old file too.
-        if old.is_some() {
-            sibling.as_file().sync_data().map_err(failed)?;
-        }
-        sibling
-            .persist(path)
-            .map(drop)
-            .map_err(|error| failed(error.error))
+        file.commit()
     }
 
     /// The tensors in the file's order, its header, and each tensor's offset after that.

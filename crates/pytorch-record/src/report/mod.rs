@@ -178,6 +178,15 @@ impl Report {
         self.faults.is_empty()
     }
 
+    /// Writes [`rules_file`](Self::rules_file), whole or not at all.
+    ///
+    /// # Errors
+    ///
+    /// If `path` exists and is not a rules file, or cannot be written.
+    pub fn write_rules_file(&self, path: impl AsRef<std::path::Path>) -> crate::Result<()> {
+        RulesFile::write(path.as_ref(), &self.rules_file)
+    }
+
     /// A report with suggestions, which need the whole target.
     pub(crate) fn new(record: &Record, target: &Target, checked: &Checked<'_>) -> Self {
         let Checked {

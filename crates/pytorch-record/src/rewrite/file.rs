@@ -7,6 +7,7 @@ use toml::Spanned;
 
 use super::{Action, Pairing, Rule};
 use crate::error::{Result, bail, error};
+use crate::io::replace::{write_error, write_file};
 use crate::io::{Blob, read_text};
 use crate::tensor::DType;
 use crate::text;
@@ -24,8 +25,7 @@ struct Version {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document {
-    #[serde(rename = "version")]
-    _version: Option<u32>,
+    version: Option<u32>,
     top_level_key: Option<String>,
     #[serde(default)]
     rule: Vec<Spanned<toml::Table>>,
@@ -54,8 +54,36 @@ const KINDS: [&str; 17] = [
     "norm_first",
 ];
 
+impl Document {
+    /// Any text of nothing but `#` lines parses as a rules file too.
+    fn has_content(self) -> bool {
+        self.version.is_some() || self.top_level_key.is_some() || !self.rule.is_empty()
+    }
+}
+
 impl RulesFile {
     pub const VERSION: u32 = 1;
+
+    /// Replaces only an older rules file. A pipe or a terminal is written to.
+    pub fn write(path: &Path, text: &str) -> Result<()> {
+        let is_rules_file = || {
+            let old = Blob::open(path, true).and_then(|old| read_text(&old));
+            old.is_ok_and(|old| {
+                old.trim().is_empty() || toml::from_str(&old).is_ok_and(Document::has_content)
+            })
+        };
+        match path.metadata() {
+            Ok(old) if !old.is_file() => {
+                std::fs::write(path, text).map_err(|cause| write_error(path, cause))
+            }
+            Ok(_) if !is_rules_file() => bail!(
+                Usage,
+                "cannot write {}: it exists and is not a rules file; remove it, or choose another name",
+                path.display()
+            ),
+            _ => write_file(path, text.as_bytes()),
+        }
+    }
 
     pub fn read(path: &Path) -> Result<Self> {
         let text = Blob::open(path, true)

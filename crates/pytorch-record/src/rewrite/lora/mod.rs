@@ -1,0 +1,302 @@
+//! A PEFT LoRA adapter, merged into its base as `merge_and_unload()` merges it.
+
+mod config;
+mod orientation;
+mod parts;
+mod tied_head;
+
+use std::rc::Rc;
+
+use foldhash::HashMap;
+
+use self::config::Config;
+use self::orientation::{Evidence, Orientation};
+use self::parts::{Parts, Update, Whole};
+use self::tied_head::TiedHead;
+use super::pattern::Compiled;
+use super::table::{Entry, Step, Table};
+use crate::error::{Result, bail, error};
+use crate::format::{Checkpoint, Stored};
+use crate::tensor::{DType, Dims, Tensor};
+use crate::text;
+
+/// What PEFT's wrapper puts before every key.
+const WRAPPER: &str = "base_model.model.";
+
+pub struct Adapter {
+    /// Where its tensors start among the stored ones.
+    pub first: usize,
+    /// Its tensors, under their renamed keys.
+    table: Table,
+    config: Config,
+    tied_head: Option<TiedHead>,
+}
+
+/// The base's table while an adapter is merged into it.
+struct Base<'a> {
+    table: &'a mut Table,
+    positions: HashMap<String, usize>,
+    /// For each entry that is tied, all entries that are one parameter with it.
+    ties: HashMap<usize, Rc<[usize]>>,
+}
+
+impl Adapter {
+    /// Appends the adapter's tensors to the base's. `renames` apply to its keys.
+    pub fn attach(
+        base: &mut Checkpoint,
+        adapter: Checkpoint,
+        renames: &[Compiled],
+    ) -> Result<Self> {
+        let is_kohyas = |stored: &Stored| {
+            stored.key.contains(".lora_down.") || stored.key.starts_with("lora_unet_")
+        };
+        if adapter.tensors.iter().any(is_kohyas) {
+            bail!(
+                Unsupported,
+                "a kohya-style adapter, as sd-scripts writes, is not implemented; merge it with diffusers' fuse_lora()"
+            );
+        }
+        let folder = adapter
+            .folder
+            .ok_or_else(|| error!(Usage, "an adapter needs its {}", config::FILE))?;
+        let config = folder
+            .open(config::FILE, true)
+            .and_then(|file| Config::read(&file));
+        let config = config.map_err(|error| error.within(config::FILE))?;
+        let tied_head = match &base.folder {
+            Some(folder) => TiedHead::read(&**folder).map_err(|error| error.within("its base"))?,
+            None => None,
+        };
+        let first = base.tensors.len();
+        base.tensors.extend(adapter.tensors);
+        let mut table = Table::default();
+        for (origin, stored) in base.tensors.iter().enumerate().skip(first) {
+            table.entries.push(Entry::new(
+                unwrapped(&stored.key).into(),
+                stored.tensor.clone(),
+                origin,
+            ));
+        }
+        table.apply(renames, &base.tensors)?;
+        Ok(Self {
+            first,
+            table,
+            config,
+            tied_head,
+        })
+    }
+
+    pub fn merge(&self, stored: &[Stored], table: &mut Table) -> Result<()> {
+        let mut parts = Parts::sort(&self.table, &self.config, |entry| {
+            unwrapped(&stored[entry.origins[0]].key)
+        })?;
+        let implied_head = self
+            .tied_head
+            .as_ref()
+            .and_then(|head| head.entry(&table.entries));
+        let head_position = implied_head.is_some().then_some(table.entries.len());
+        table.entries.extend(implied_head);
+        let mut base = Base::new(table);
+        parts.align_with(&base.positions)?;
+
+        // A module's copy is made from the parameter, so it comes second.
+        parts.wholes.sort_by_key(|whole| whole.is_copy);
+        for whole in &parts.wholes {
+            let may_be_new =
+                self.config.is_in_saved_module(&whole.key) || whole.key.ends_with("head.weight");
+            base.replace(whole, may_be_new)?;
+        }
+        let evidence = base.evidence(&parts.updates);
+        for update in &parts.updates {
+            let position = base.positions[&update.key];
+            let mut entry = base.table.entries[position].clone();
+            entry.tensor = self
+                .updated(&entry, update, &evidence)
+                .map_err(|error| error.within(&entry.key))?;
+            let factors = [update.a, update.b].into_iter().chain(update.magnitude);
+            entry
+                .origins
+                .extend(factors.map(|factor| factor.origins[0]));
+            base.set_parameter(position, entry);
+        }
+        if let Some(head) = head_position.filter(|head| base.is_tied(*head)) {
+            base.table.entries.remove(head);
+        }
+        Ok(())
+    }
+
+    fn updated(&self, weight: &Entry, update: &Update<'_>, evidence: &Evidence) -> Result<Tensor> {
+        weight.check_cast(DType::F32)?;
+        let (base, a, b) = (&weight.tensor, &update.a.tensor, &update.b.tensor);
+        if !base.dtype.is_float() {
+            bail!(
+                Unsupported,
+                "an adapter cannot be merged into {} weights; use the unquantized base model",
+                base.dtype
+            );
+        }
+        let misfit = || {
+            error!(
+                Misfit,
+                "the adapter's factors {:?} and {:?} do not fit {:?}; is this its base model?",
+                a.shape(),
+                b.shape(),
+                base.shape()
+            )
+        };
+        let (&[rank @ (1..), ..], &[outputs, ..]) = (a.shape(), b.shape()) else {
+            return Err(misfit());
+        };
+        let scale = self.config.scale(update.own_name, rank)?;
+        let inputs = a.count() / rank;
+        let has_right_sizes = outputs.checked_mul(rank) == Some(b.count())
+            && outputs.checked_mul(inputs) == Some(base.count());
+        if !has_right_sizes || base.count() == 0 {
+            return Err(misfit());
+        }
+        let (a, b) = (a.reshape(&[rank, inputs]), b.reshape(&[outputs, rank]));
+        let (left, right, output_axis) =
+            match self.orientation(update, base.shape(), [inputs, outputs], evidence)? {
+                Orientation::OutputsFirst => (b, a, 0),
+                Orientation::InputsFirst => (a.transpose(), b.transpose(), 1),
+            };
+        if base.shape().get(output_axis) != Some(&outputs) {
+            return Err(misfit());
+        }
+        let merged = base.plus_product(left, right, scale);
+        let Some(magnitude) = update.magnitude else {
+            return Ok(merged);
+        };
+        if magnitude.tensor.count() != outputs {
+            return Err(misfit());
+        }
+        let mut gain_shape: Dims = base.shape().iter().map(|_| 1).collect();
+        gain_shape[output_axis] = outputs;
+        merged
+            .with_norm(&magnitude.tensor.reshape(&gain_shape), merged.dtype)
+            .ok_or_else(misfit)
+    }
+
+    fn orientation(
+        &self,
+        update: &Update<'_>,
+        shape: &[usize],
+        inputs_first: [usize; 2],
+        evidence: &Evidence,
+    ) -> Result<Orientation> {
+        if shape != inputs_first {
+            return Ok(Orientation::OutputsFirst);
+        }
+        if shape[0] != shape[1] || update.is_embedding {
+            return Ok(Orientation::InputsFirst);
+        }
+        let stated = if self.config.is_fan_in_fan_out {
+            Orientation::InputsFirst
+        } else {
+            Orientation::OutputsFirst
+        };
+        evidence.of_square(&update.key, stated).ok_or_else(|| {
+            error!(Usage, "the base has both Linear and Conv1D layers, and this square weight could be either; merge the adapter in Python")
+        })
+    }
+}
+
+fn unwrapped(key: &str) -> &str {
+    key.strip_prefix(WRAPPER).unwrap_or(key)
+}
+
+impl<'a> Base<'a> {
+    fn new(table: &'a mut Table) -> Self {
+        let positions = table.keys().map(String::from).zip(0..).collect();
+        let mut ties = HashMap::default();
+        let aliases = text::group_by(0..table.entries.len(), |&position| {
+            table.entries[position].tensor.identity()
+        });
+        for group in aliases.into_iter().filter(|group| group.len() > 1) {
+            let group: Rc<[usize]> = group.into();
+            ties.extend(group.iter().map(|&position| (position, group.clone())));
+        }
+        Self {
+            table,
+            positions,
+            ties,
+        }
+    }
+
+    /// The entries that still hold the same tensor as this one, itself included.
+    fn parameter(&self, position: usize) -> Vec<usize> {
+        let identity = |position: usize| self.table.entries[position].tensor.identity();
+        let mut group = self
+            .ties
+            .get(&position)
+            .map_or(vec![position], |group| group.to_vec());
+        group.retain(|&other| identity(other) == identity(position));
+        group
+    }
+
+    fn is_tied(&self, position: usize) -> bool {
+        self.parameter(position).len() > 1
+    }
+
+    /// Gives new values to an entry and to all that are tied to it.
+    fn set_parameter(&mut self, position: usize, values: Entry) {
+        for tied in self.parameter(position) {
+            self.set(tied, values.clone());
+        }
+    }
+
+    fn set(&mut self, position: usize, mut values: Entry) {
+        let place = &mut self.table.entries[position];
+        values.key = place.key.clone();
+        values.took(Step::Lora);
+        let old = std::mem::replace(place, values);
+        if !place.origins.contains(&old.origins[0]) {
+            self.table.removed.push((old, Step::Lora));
+        }
+    }
+
+    fn replace(&mut self, whole: &Whole<'_>, may_be_new: bool) -> Result<()> {
+        let mut entry = Entry::new(
+            whole.key.as_str().into(),
+            whole.entry.tensor.clone(),
+            whole.entry.origins[0],
+        );
+        match self.positions.get(&whole.key) {
+            Some(&position) if whole.is_copy => self.set(position, entry),
+            Some(&position) => self.set_parameter(position, entry),
+            None if may_be_new => {
+                entry.took(Step::Lora);
+                self.positions
+                    .insert(whole.key.clone(), self.table.entries.len());
+                self.table.entries.push(entry);
+            }
+            None => return Err(parts::lacks(&whole.key, &self.positions)),
+        }
+        Ok(())
+    }
+
+    /// A bias or a second factor tells how many outputs a weight has.
+    fn evidence(&self, updates: &[Update<'_>]) -> Evidence {
+        let mut evidence = Evidence::default();
+        let mut observe = |weight_key: &str, witness: &Tensor| {
+            if let (Some(&position), Some(&outputs)) =
+                (self.positions.get(weight_key), witness.shape().first())
+            {
+                evidence.observe(
+                    weight_key,
+                    self.table.entries[position].tensor.shape(),
+                    outputs,
+                );
+            }
+        };
+        for entry in &self.table.entries {
+            if let Some(module) = entry.key.strip_suffix(".bias") {
+                observe(&format!("{module}.weight"), &entry.tensor);
+            }
+        }
+        for update in updates.iter().filter(|update| !update.is_embedding) {
+            observe(&update.key, &update.b.tensor);
+        }
+        evidence
+    }
+}
