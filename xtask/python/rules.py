@@ -69,10 +69,10 @@ def fp8() -> None:
         "blocks.weight_scale_inv": torch.rand(2, 2),
     }
     weights = {f"{name}.weight": weight(3, 4) for name in ("whole", "comfy", "rows", "bare")}
-    weights["blocks.weight"] = weight(131, 6)
+    weights["blocks.weight"] = weight(131, 8)
     save_file({**weights, **scales}, "model.safetensors")
     factors = {f"{key.split('.')[0]}.weight": scale.float() for key, scale in scales.items()}
-    factors["blocks.weight"] = factors["blocks.weight"].repeat_interleave(128, 0)[:131].repeat_interleave(3, 1)
+    factors["blocks.weight"] = factors["blocks.weight"].repeat_interleave(128, 0)[:131].repeat_interleave(4, 1)
     write_expected({key: values.float() * factors.get(key, 1.0) for key, values in weights.items()})
 
 
