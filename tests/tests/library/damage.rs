@@ -209,3 +209,19 @@ fn sharing_without_tensors_costs_nothing() {
         ErrorKind::Limit
     );
 }
+
+#[test]
+fn a_damaged_checkpoint_inside_bytes_is_named() {
+    let inner = [b"\x80\x02", &build::view("Float", 0, &[1], &[1])[..]].concat();
+    let bytes = [b"B", &(inner.len() as u32).to_le_bytes()[..], &inner].concat();
+    let object = build::dict(&[
+        ("w", &build::view("Byte", 0, &[1], &[1])),
+        ("saved", &bytes),
+    ]);
+    let args = LoadArgs::from_bytes(build::torch_zip(&object, &[7]));
+    refused(
+        read_all(args.clone()),
+        &["saved", "inside this bytes value", "truncated"],
+    );
+    assert_eq!(read_all(args.with_drop("saved")).unwrap()["w"].bytes, [7]);
+}

@@ -1,6 +1,5 @@
 //! Every container opens to torch's own tensors, and everything else is refused by name.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use pytorch_record::{DType, LoadArgs, Record};
@@ -155,96 +154,6 @@ fn an_archive_of_several_checkpoints_lists_them() {
     refused(
         read_all(LoadArgs::from_bytes(archive)),
         &["several", "a/best.pt, a/last.pt"],
-    );
-}
-
-/// A folder in which each file holds one tensor under the file's own name, and each index names one shard.
-fn folder_of(names: &[&str]) -> Result<String, pytorch_record::Error> {
-    let folder = tempfile::tempdir().unwrap();
-    for name in names {
-        let path = folder.path().join(name);
-        fs::create_dir_all(path.parent().unwrap()).unwrap();
-        let shard = name
-            .replace(".index.json", "")
-            .replace('.', "-00001-of-00001.");
-        let index = serde_json::to_vec(&BTreeMap::from([(
-            "weight_map",
-            BTreeMap::from([(&shard, &shard)]),
-        )]))
-        .unwrap();
-        fs::write(
-            path,
-            if name.ends_with(".json") {
-                index
-            } else {
-                build::safetensors([(name, Values::counting(&[1], 0))])
-            },
-        )
-        .unwrap();
-    }
-    Ok(read_all(folder.path())?.into_keys().collect())
-}
-
-#[test]
-fn a_folder_gives_its_one_model() {
-    let shard = "pytorch_model-00001-of-00001.bin";
-    let cases: [(&[&str], &str); 6] = [
-        (
-            &[
-                "pytorch_model.bin",
-                "model.safetensors",
-                "training_args.bin",
-            ],
-            "model.safetensors",
-        ),
-        (
-            &["model.safetensors", "pytorch_model.bin.index.json", shard],
-            shard,
-        ),
-        (
-            &[
-                "adapter_model.safetensors",
-                "adapter_model.bin",
-                "optimizer.pt",
-            ],
-            "adapter_model.safetensors",
-        ),
-        (
-            &["model.safetensors", "checkpoint-500/model.safetensors"],
-            "model.safetensors",
-        ),
-        (&["best.pth", "rng_state.pth"], "best.pth"),
-        (
-            &["unet/diffusion_pytorch_model.safetensors"],
-            "unet/diffusion_pytorch_model.safetensors",
-        ),
-    ];
-    for (names, chosen) in cases {
-        assert_eq!(folder_of(names).unwrap(), chosen);
-    }
-}
-
-#[test]
-fn a_folder_with_a_choice_or_a_gap_says_so() {
-    refused(
-        folder_of(&["model.safetensors", "model.fp16.safetensors"]),
-        &["model.fp16.safetensors, model.safetensors"],
-    );
-    refused(
-        folder_of(&["unet/model.safetensors", "vae/model.safetensors"]),
-        &["unet/model.safetensors, vae/model.safetensors"],
-    );
-    refused(
-        folder_of(&["model.safetensors.index.json"]),
-        &["model-00001-of-00001.safetensors", "missing"],
-    );
-    refused(
-        folder_of(&["model-00001-of-00002.safetensors"]),
-        &["index.json", "missing"],
-    );
-    refused(
-        folder_of(&["training_args.bin"]),
-        &["no PyTorch or safetensors weights"],
     );
 }
 

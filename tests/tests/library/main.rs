@@ -1,5 +1,6 @@
 //! The library, end to end, against values that PyTorch wrote.
 
+mod adapters;
 mod burn_layers;
 mod burn_models;
 mod candle;
@@ -7,7 +8,9 @@ mod casts;
 mod checker;
 mod damage;
 mod debug_print;
+mod folders;
 mod formats;
+mod fp8;
 mod printer;
 mod properties;
 mod rules;

@@ -305,29 +305,3 @@ fn an_error_in_a_rules_file_gives_its_line() {
         refused(with_file(text), phrases);
     }
 }
-
-#[test]
-fn lora_merges_as_peft_does() {
-    let (expected, base) = (
-        Expected::of("lora"),
-        LoadArgs::new(fixture("lora/base.safetensors")),
-    );
-    for adapter in ["plain", "patterns", "transposed", "mixed"] {
-        let (found, expected) = (
-            read_all(base.clone().with_lora(fixture("lora").join(adapter))).unwrap(),
-            expected.under(&format!("{adapter}.")),
-        );
-        assert!(found.keys().eq(expected.keys()), "{adapter}");
-        found
-            .iter()
-            .for_each(|(key, values)| assert_close(&values.floats(), &expected[key].floats(), key));
-    }
-    refused(
-        read_all(base.with_lora(fixture("lora/dora"))),
-        &["use_dora", "not implemented"],
-    );
-    refused(
-        read_all(source().with_lora(fixture("lora/plain"))),
-        &["conv.weight", "base model lacks"],
-    );
-}

@@ -1,172 +1,58 @@
-//! Hub sources, against a mock server on the loopback address.
+//! Hub sources, against a mock server.
 
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
 
 use pytorch_record_tests::*;
 use tempfile::TempDir;
 
+use crate::mock_hub::{Fault, Files, Request, Server, TOKEN, commit_id, hash_of};
 use crate::{Run, command};
 
-const TOKEN: &str = "hf_secret_for_tests";
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Failure {
-    #[default]
-    None,
-    /// The body is shorter than its stated length.
-    Cut,
-    /// The body states no length, and ends early.
-    CutUnannounced,
-    Down,
-}
-
-#[derive(Default)]
-struct State {
-    failure: Failure,
-    /// Each request's first line, and whether it had the token.
-    requests: Vec<(String, bool)>,
-}
-
 struct Hub {
-    port: u16,
-    state: Arc<Mutex<State>>,
+    server: Server,
     home: TempDir,
 }
 
-fn files() -> Vec<(&'static str, Vec<u8>)> {
-    let weights = |key: &str| build::safetensors([(key, Values::counting(&[300], 0))]);
-    vec![
+/// Every tensor counts from `start`. The index is the same whatever that is.
+fn files(start: usize) -> Files {
+    let weights = |key: &str| build::safetensors([(key, Values::counting(&[300], start))]);
+    let index =
+        br#"{"weight_map": {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}}"#;
+    Files::from([
         ("config.json", b"{}".into()),
         ("pytorch_model.bin", weights("from_bin")),
-        (
-            "model.safetensors.index.json",
-            br#"{"weight_map": {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}}"#.into(),
-        ),
+        ("model.safetensors.index.json", index.into()),
         ("model-1-of-2.safetensors", weights("a")),
         ("model-2-of-2.safetensors", weights("b")),
         ("vae/model.safetensors", weights("from_vae")),
-    ]
-}
-
-fn answer(mut stream: TcpStream, state: &Mutex<State>) {
-    let lines: Vec<_> = BufReader::new(&stream)
-        .lines()
-        .map_while(Result::ok)
-        .take_while(|line| !line.is_empty())
-        .collect();
-    let Some([method, path, _]) = lines
-        .first()
-        .and_then(|line| <[_; 3]>::try_from(line.split(' ').collect::<Vec<_>>()).ok())
-    else {
-        return;
-    };
-    let mut state = state.lock().unwrap();
-    state.requests.push((
-        format!("{method} {path}"),
-        lines.iter().any(|line| line.ends_with(TOKEN)),
-    ));
-    // A careless server echoes the token.
-    let error = |status, code: &str| {
-        (
-            status,
-            format!("X-Error-Code: {code}\r\nX-Error-Message: {TOKEN}\r\n"),
-            TOKEN.as_bytes().to_vec(),
-        )
-    };
-    let file = files().into_iter().enumerate().find(|(_, file)| {
-        path.ends_with(&format!("main/{}", file.0))
-            || path.ends_with(&format!("{COMMIT}/{}", file.0))
-    });
-    let (status, headers, mut body) = match file {
-        _ if state.failure == Failure::Down => error(503, ""),
-        _ if path.contains("org/absent") => error(401, "RepoNotFound"),
-        _ if path.ends_with("/nope") => error(404, "RevisionNotFound"),
-        Some(_) if path.contains("org/gated") => error(403, "GatedRepo"),
-        Some((number, (_, bytes))) => (
-            200,
-            format!("ETag: \"{number}\"\r\nX-Repo-Commit: {COMMIT}\r\n"),
-            bytes,
-        ),
-        None => {
-            let siblings: Vec<_> = files()
-                .iter()
-                .map(|file| serde_json::json!({"rfilename": file.0}))
-                .collect();
-            (
-                200,
-                String::new(),
-                serde_json::json!({"id": "org/name", "sha": COMMIT, "siblings": siblings})
-                    .to_string()
-                    .into(),
-            )
-        }
-    };
-    let failure = if method == "GET" && path.ends_with(".safetensors") {
-        state.failure
-    } else {
-        Failure::None
-    };
-    let length = if failure == Failure::CutUnannounced {
-        String::new()
-    } else {
-        format!("Content-Length: {}\r\n", body.len())
-    };
-    body.truncate(match failure {
-        _ if method == "HEAD" => 0,
-        Failure::None => body.len(),
-        _ => body.len() / 2,
-    });
-    stream
-        .write_all(
-            &[
-                format!("HTTP/1.1 {status} X\r\nConnection: close\r\n{headers}{length}\r\n")
-                    .as_bytes(),
-                &body,
-            ]
-            .concat(),
-        )
-        .ok();
+        ("runs/a/b/last.pt", weights("from_deep")),
+    ])
 }
 
 impl Hub {
     fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let hub = Self {
-            port: listener.local_addr().unwrap().port(),
-            state: Arc::default(),
+        Self {
+            server: Server::start(files(0)),
             home: tempfile::tempdir().unwrap(),
-        };
-        let state = hub.state.clone();
-        std::thread::spawn(move || {
-            listener
-                .incoming()
-                .flatten()
-                .for_each(|stream| answer(stream, &state))
-        });
-        hub
+        }
     }
 
-    fn inspect(&self, source: &str, is_offline: bool) -> Run {
-        let mut command = command(self.home.path(), ["inspect", source]);
-        for variable in [
-            "HF_HUB_CACHE",
-            "HUGGINGFACE_HUB_CACHE",
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN",
-        ] {
-            command.env_remove(variable);
-        }
-        command
-            .env("HF_ENDPOINT", format!("http://127.0.0.1:{}", self.port))
-            .env("NO_PROXY", "127.0.0.1");
-        let run = Run::of(
-            command
-                .env("HF_HOME", self.home.path())
-                .env("HF_TOKEN", TOKEN)
-                .env("HF_HUB_OFFLINE", if is_offline { "1" } else { "0" }),
+    fn command(&self, line: &str) -> Command {
+        let mut command = command(self.home.path(), line.split(' '));
+        command.env_clear().env(
+            "HF_ENDPOINT",
+            format!("http://127.0.0.1:{}", self.server.port),
         );
+        command
+            .env("HF_HOME", self.home.path())
+            .env("HF_TOKEN", TOKEN);
+        command
+    }
+
+    fn run(&self, line: &str, variables: &[(&str, &str)]) -> Run {
+        let run = Run::of(self.command(line).envs(variables.iter().copied()));
         assert!(
             !run.stdout.contains(TOKEN) && !run.stderr.contains(TOKEN),
             "{}",
@@ -175,99 +61,248 @@ impl Hub {
         run
     }
 
-    fn fail(&self, failure: Failure) {
-        self.state.lock().unwrap().failure = failure;
+    fn inspect(&self, address: &str) -> Run {
+        self.run(&format!("inspect hf://{address} --stats"), &[])
     }
 
-    fn take_requests(&self) -> Vec<(String, bool)> {
-        std::mem::take(&mut self.state.lock().unwrap().requests)
+    fn inspect_offline(&self, address: &str) -> Run {
+        self.run(
+            &format!("inspect hf://{address} --stats"),
+            &[("HF_HUB_OFFLINE", "1")],
+        )
+    }
+
+    fn fail(&self, fault: Fault) {
+        self.server.state().fault = fault;
+    }
+
+    fn take_requests(&self) -> Vec<Request> {
+        std::mem::take(&mut self.server.state().requests)
+    }
+
+    fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--org--name").join(path)
+    }
+
+    fn blob_count(&self) -> usize {
+        fs::read_dir(self.cached("blobs")).map_or(0, Iterator::count)
     }
 }
 
 #[test]
-fn only_the_weights_are_fetched_from_one_commit_into_pythons_cache() {
+fn only_the_model_is_fetched_from_one_commit_into_pythons_cache() {
     let hub = Hub::start();
-    hub.inspect("hf://org/name", false)
+    hub.inspect("org/name")
         .expect(0, &["2 shards", "2 tensors"]);
     let requests = hub.take_requests();
-    assert!(requests.iter().all(|(_, has_token)| *has_token));
-    let downloads: Vec<_> = requests
-        .iter()
-        .filter_map(|(line, _)| line.strip_prefix("GET /org/name/resolve/"))
+    assert!(
+        requests
+            .iter()
+            .all(|request| request.has_token != request.path.starts_with("/storage"))
+    );
+    let start = format!("/org/name/resolve/{}/", commit_id(0));
+    let downloads = requests.iter().filter(|request| request.method == "GET");
+    let downloads: Vec<_> = downloads
+        .filter_map(|request| request.path.strip_prefix(&start))
         .collect();
+    let expected = [
+        "config.json",
+        "model.safetensors.index.json",
+        "model-1-of-2.safetensors",
+        "model-2-of-2.safetensors",
+    ];
+    assert_eq!(downloads, expected);
     assert_eq!(
-        downloads,
-        [
-            "main/model.safetensors.index.json".into(),
-            format!("{COMMIT}/model-1-of-2.safetensors"),
-            format!("{COMMIT}/model-2-of-2.safetensors")
-        ]
+        fs::read_to_string(hub.cached("refs/main")).unwrap(),
+        commit_id(0)
     );
-    let cache = hub.home.path().join("hub/models--org--name");
-    assert_eq!(
-        std::fs::read_to_string(cache.join("refs/main")).unwrap(),
-        COMMIT
-    );
-    assert_eq!(
-        read_all(cache.join("snapshots").join(COMMIT)).unwrap()["b"],
-        Values::counting(&[300], 0)
-    );
+    for name in expected {
+        let blob = hub.cached("blobs").join(hash_of(name, &files(0)[name]));
+        for path in [blob, hub.cached("snapshots").join(commit_id(0)).join(name)] {
+            assert_eq!(fs::read(path).unwrap(), files(0)[name]);
+        }
+    }
+    hub.inspect("org/name").expect(0, &[]);
+    assert_eq!(hub.take_requests().len(), 1);
 }
 
 #[test]
-fn a_revision_a_file_or_a_subfolder_can_be_named() {
+fn a_retraining_behind_the_same_index_is_followed_offline_too() {
     let hub = Hub::start();
-    hub.inspect(&format!("hf://org/name@{COMMIT}/pytorch_model.bin"), false)
+    hub.inspect("org/name").expect(0, &["0 to 299"]);
+    hub.server.state().commits.push(files(1000));
+    hub.fail(Fault::ErrorPage(503));
+    hub.inspect("org/name").expect(2, &["503"]);
+    hub.inspect_offline("org/name").expect(0, &["0 to 299"]);
+    hub.fail(Fault::None);
+    hub.inspect("org/name").expect(0, &["1000 to 1299"]);
+    hub.inspect_offline("org/name").expect(0, &["1000 to 1299"]);
+    hub.inspect(&format!("org/name@{}", commit_id(0)))
+        .expect(0, &["0 to 299"]);
+}
+
+#[test]
+fn only_a_body_with_the_announced_hash_enters_the_cache() {
+    let faults = [
+        (Fault::ErrorPage(503), "503"),
+        (Fault::ErrorPage(401), "denied"),
+        (Fault::ErrorPage(304), "not the Hub's"),
+        (Fault::WrongBytes, "announced hash"),
+        (Fault::Cut, "interrupted"),
+        (Fault::CutUnannounced, "interrupted"),
+    ];
+    for (fault, phrase) in faults {
+        let hub = Hub::start();
+        hub.fail(fault);
+        hub.inspect("org/name/vae").expect(2, &[phrase]);
+        assert_eq!(hub.blob_count(), 0);
+        hub.inspect_offline("org/name/vae")
+            .expect(2, &["not in the cache"]);
+        hub.fail(Fault::None);
+        hub.inspect("org/name/vae").expect(0, &["from_vae"]);
+    }
+}
+
+#[test]
+fn a_header_never_becomes_a_path() {
+    for header in ["X-Linked-Etag", "X-Repo-Commit"] {
+        let hub = Hub::start();
+        hub.fail(Fault::Header(header, "../../../escaped"));
+        hub.inspect("org/name/vae").expect(2, &["HF_ENDPOINT"]);
+        assert_eq!(fs::read_dir(&hub.home).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn addresses_are_read_as_huggingface_hub_reads_them() {
+    let hub = Hub::start();
+    hub.inspect("models/org/name/pytorch_model.bin")
         .expect(0, &["from_bin"]);
-    hub.inspect("hf://org/name/vae", false)
+    hub.inspect("org/name@refs/pr/1/vae")
         .expect(0, &["from_vae"]);
-    hub.inspect("hf://org/name/pytorch_model.pt", false)
+    assert!(hub.cached("refs/refs/pr/1").is_file());
+    hub.take_requests();
+    hub.inspect("datasets/org/name/vae")
+        .expect(0, &["from_vae"]);
+    let requests = hub.take_requests();
+    assert_eq!(requests[0].path, "/api/datasets/org/name/revision/main");
+    assert!(requests[1].path.starts_with("/datasets/org/name/resolve/"));
+    assert!(
+        hub.home
+            .path()
+            .join("hub/datasets--org--name/blobs")
+            .is_dir()
+    );
+    hub.inspect("org/name/pytorch_model.pt")
         .expect(2, &["no such file", "did you mean pytorch_model.bin"]);
-    hub.inspect("hf://name", false)
+    hub.inspect("name").expect(2, &["hf://org/name"]);
+    hub.inspect("org/name@..%2F..")
         .expect(2, &["hf://org/name"]);
+}
+
+#[test]
+fn a_tilde_and_a_trailing_newline_do_no_harm() {
+    let hub = Hub::start();
+    hub.fail(Fault::Gated);
+    let token = format!("{TOKEN}\n");
+    let variables = [
+        ("HOME", hub.home.path().to_str().unwrap()),
+        ("HF_HOME", "~/hf"),
+        ("HF_TOKEN", &token),
+    ];
+    hub.run("inspect hf://org/name", &variables).expect(0, &[]);
+    assert!(hub.home.path().join("hf/hub/models--org--name").is_dir());
 }
 
 #[test]
 fn offline_or_unreachable_the_cache_serves() {
     let hub = Hub::start();
-    hub.inspect("hf://org/name", true)
+    hub.inspect_offline("org/name")
         .expect(2, &["not in the cache", "HF_HUB_OFFLINE"]);
     assert_eq!(hub.take_requests(), []);
-    hub.fail(Failure::Down);
-    hub.inspect("hf://org/name", false)
-        .expect(2, &["unreachable", "503"]);
-    hub.fail(Failure::None);
-    hub.inspect("hf://org/name", false).expect(0, &[]);
-    hub.fail(Failure::Down);
-    hub.inspect("hf://org/name", false)
-        .expect(0, &["2 tensors"]);
+    hub.fail(Fault::Down(503));
+    hub.inspect("org/name").expect(2, &["unreachable", "503"]);
+    hub.fail(Fault::None);
+    hub.inspect("org/name").expect(0, &[]);
+    hub.fail(Fault::Down(503));
+    hub.inspect("org/name").expect(0, &["2 tensors"]);
     hub.take_requests();
-    hub.inspect("hf://org/name", true).expect(0, &["2 tensors"]);
+    hub.inspect_offline("org/name").expect(0, &["2 tensors"]);
     assert_eq!(hub.take_requests(), []);
+}
+
+#[test]
+fn a_part_of_a_repository_never_passes_for_the_whole() {
+    let hub = Hub::start();
+    hub.inspect("org/name/vae").expect(0, &[]);
+    hub.inspect("org/name/runs/a/b/last.pt").expect(0, &[]);
+    hub.inspect_offline("org/name")
+        .expect(2, &["not in the cache"]);
+    // As Python leaves a cache.
+    fs::remove_dir_all(hub.cached("listings")).unwrap();
+    hub.inspect_offline("org/name/runs/a/b/last.pt")
+        .expect(0, &["from_deep"]);
+    fs::remove_dir_all(hub.cached("snapshots").join(commit_id(0)).join("runs")).unwrap();
+    hub.inspect_offline("org/name")
+        .expect(2, &["only a part", "vae/model.safetensors"]);
+    hub.inspect_offline("org/name/vae").expect(0, &["from_vae"]);
+}
+
+#[test]
+fn a_cached_gated_model_needs_no_token() {
+    let hub = Hub::start();
+    let without_token = || hub.run("inspect hf://org/name", &[("HF_TOKEN", "")]);
+    hub.fail(Fault::Gated);
+    without_token().expect(2, &["is gated", "accept its terms", "HF_TOKEN"]);
+    hub.inspect("org/name").expect(0, &[]);
+    without_token().expect(0, &["2 tensors"]);
+    hub.server.state().commits.push(files(1000));
+    without_token().expect(0, &["2 tensors"]);
+    hub.fail(Fault::Down(401));
+    without_token().expect(0, &["2 tensors"]);
 }
 
 #[test]
 fn each_refusal_says_which_and_what_to_do() {
     let hub = Hub::start();
-    hub.inspect("hf://org/gated", false)
-        .expect(2, &["is gated", "accept its terms", "HF_TOKEN"]);
-    hub.inspect("hf://org/absent", false)
+    hub.inspect("org/absent")
         .expect(2, &["does not exist or is private"]);
-    hub.inspect("hf://org/name@nope", false)
+    hub.inspect("org/name@nope")
         .expect(2, &["no revision `nope`"]);
 }
 
 #[test]
-fn an_interrupted_download_never_passes_for_a_whole_one() {
-    for failure in [Failure::Cut, Failure::CutUnannounced] {
+fn a_silent_server_is_given_up_on() {
+    for (fault, variable) in [
+        (Fault::Silent, "HF_HUB_ETAG_TIMEOUT"),
+        (Fault::Stalls, "HF_HUB_DOWNLOAD_TIMEOUT"),
+    ] {
         let hub = Hub::start();
-        hub.fail(failure);
-        hub.inspect("hf://org/name/vae", false)
-            .expect(2, &["interrupted"]);
-        hub.inspect("hf://org/name/vae", true)
-            .expect(2, &["not in the cache"]);
-        hub.fail(Failure::None);
-        hub.inspect("hf://org/name/vae", false)
-            .expect(0, &["from_vae"]);
+        hub.fail(fault);
+        hub.run("inspect hf://org/name/vae", &[(variable, "1")])
+            .expect(2, &["timed out", variable]);
     }
+}
+
+#[test]
+fn the_ranks_of_a_job_wait_for_one_download() {
+    let hub = Hub::start();
+    hub.fail(Fault::Slow);
+    let ranks = [(); 3].map(|()| {
+        hub.command("inspect hf://org/name/vae")
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap()
+    });
+    assert_eq!(
+        ranks.map(|mut rank| rank.wait().unwrap().code()),
+        [Some(0); 3]
+    );
+    assert_eq!(
+        hub.take_requests()
+            .iter()
+            .filter(|request| request.path.starts_with("/storage"))
+            .count(),
+        1
+    );
 }

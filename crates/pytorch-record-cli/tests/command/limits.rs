@@ -1,24 +1,14 @@
-//! Hostile files under a memory cap, interrupted writes, and what each rank reads.
+//! Hostile files under a memory cap, and what each rank reads.
 
 use std::fs;
 use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use pytorch_record_tests::*;
 use zip::CompressionMethod;
 
-use crate::{BINARY, Run, command};
-
-/// Runs a shell script in which `$0` is the command.
-fn shell(folder: &Path, script: &str) -> Command {
-    let mut shell = Command::new("sh");
-    shell
-        .current_dir(folder)
-        .env("RAYON_NUM_THREADS", "2")
-        .args(["-c", script, BINARY]);
-    shell
-}
+use crate::{Run, command, shell, with_view};
 
 /// Converts a file with 256 MB of memory, and expects a refusal that leaves nothing behind.
 #[track_caller]
@@ -31,10 +21,6 @@ fn assert_refused(file: &[u8], phrase: &str) {
     ))
     .expect(2, &[phrase]);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
-}
-
-fn with_view(shape: &[usize], strides: &[usize]) -> Vec<u8> {
-    build::torch_zip(&build::view("Float", 0, shape, strides), &[0; 16])
 }
 
 #[test]
@@ -86,7 +72,7 @@ fn inflate_bombs() {
     let zeros = vec![0; 16 << 20];
     let mut member = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     member.write_all(&zeros).unwrap();
-    assert_refused(&member.finish().unwrap().repeat(1000), "would inflate");
+    assert_refused(&member.finish().unwrap().repeat(30), "would inflate");
 
     let bomb = build::zip(
         &[("a/data.pkl", &zeros), ("a/version", b"3")],
@@ -105,6 +91,123 @@ fn inflate_bombs() {
         build::zip(&[("inner", &inner)], CompressionMethod::STORE)
     });
     assert_refused(&nested, "nested");
+}
+
+/// Runs the command on `in` with 256 MB of memory.
+fn run_capped(file: &[u8], rules: &str, arguments: &str) -> Run {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("in"), file).unwrap();
+    fs::write(folder.path().join("rules"), rules).unwrap();
+    let script = format!("ulimit -d 250000; exec \"$0\" {arguments} --rules rules");
+    Run::of(&mut shell(folder.path(), &script))
+}
+
+/// A tensor beside other content.
+fn beside_a_tensor(content: &[u8]) -> Vec<u8> {
+    let tensor = build::view("Float", 0, &[1], &[1]);
+    build::torch_zip(
+        &build::dict(&[("w", &tensor), ("log", content), ("epoch", b"K\x07")]),
+        &[0; 4],
+    )
+}
+
+#[test]
+fn long_chains_of_steps_are_refused() {
+    let first = [&build::view("Float", 0, &[1], &[1])[..], b"q\x00"].concat();
+    let cast = |dtype: &str| {
+        format!(
+            "ctorch._utils\n_rebuild_device_tensor_from_cpu_tensor\n(h\x00ctorch\n{dtype}\nVcpu\nI00\ntRq\x00"
+        )
+    };
+    let casts = (cast("float16") + &cast("float32")).repeat(1500);
+    assert_refused(
+        &build::torch_zip(
+            &[b"(", &first[..], casts.as_bytes(), b"l"].concat(),
+            &[0; 4],
+        ),
+        "chain of steps",
+    );
+
+    let rules = "[[rule]]\ntranspose = ''\n[[rule]]\nreshape = ''\nshape = [2, 2]\n".repeat(2500);
+    run_capped(&with_view(&[2, 2], &[2, 1]), &rules, "convert in out")
+        .expect(2, &["chain of steps"]);
+}
+
+#[test]
+fn ties_cannot_double_past_the_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let tensors = [
+        b"(",
+        &build::view("Float", 0, &[1], &[1])[..],
+        &b"2".repeat(1_000_000),
+        b"t",
+    ]
+    .concat();
+    fs::write(
+        folder.path().join("in"),
+        build::torch_zip(&tensors, &[0; 4]),
+    )
+    .unwrap();
+    fs::write(folder.path().join("rules"), "[[rule]]\ntie = '$'\nto = 'a'").unwrap();
+    Run::of(&mut command(
+        folder.path(),
+        ["convert", "in", "out", "--rules", "rules"],
+    ))
+    .expect(2, &["rule 1", "2,000,000 tensors"]);
+}
+
+#[test]
+fn a_long_log_is_neither_too_deep_nor_too_large() {
+    let flat_tuple = [b"(", &b"K\x01".repeat(2_200_000)[..], b"t"].concat();
+    run_capped(&beside_a_tensor(&flat_tuple), "", "inspect in --json")
+        .expect(0, &["(and 2199900 more)", "\"epoch\": 7"]);
+}
+
+#[test]
+fn a_gzip_may_start_with_zeros() {
+    let gzip = |bytes: &[u8]| {
+        let mut member = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
+        member.write_all(bytes).unwrap();
+        member.finish().unwrap()
+    };
+    let mut state = 1u64;
+    let mut random = || {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1);
+        (state >> 56) as u8
+    };
+    let noise: Vec<u8> = (0..1 << 20).map(|_| random()).collect();
+    let len = 20 * (16 << 20) + noise.len();
+    let header = format!(r#"{{"w":{{"dtype":"U8","shape":[{len}],"data_offsets":[0,{len}]}}}}"#);
+    let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    let file = [
+        gzip(&start),
+        gzip(&vec![0; 16 << 20]).repeat(20),
+        gzip(&noise),
+    ]
+    .concat();
+    run_capped(&file, "", "inspect in").expect(0, &["gzipped"]);
+}
+
+#[test]
+fn work_goes_on_where_no_thread_can_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let values = Values::counting(&[1 << 20], 0);
+    fs::write(
+        folder.path().join("in"),
+        build::safetensors([("query.weight", values.clone())]),
+    )
+    .unwrap();
+    let run = |line: &str| {
+        Run::of(
+            command(folder.path(), line.split(' ')).env("RUST_MIN_STACK", (1u64 << 50).to_string()),
+        )
+    };
+    run("convert in out --remap query q").expect(0, &[]);
+    run("check in --against out").expect(1, &[".with_key_remap("]);
+    assert_eq!(
+        read_all(folder.path().join("out")).unwrap()["q.weight"],
+        values
+    );
 }
 
 #[test]
@@ -126,62 +229,6 @@ fn a_header_that_safetensors_would_refuse_is_never_written() {
     )
     .unwrap();
     Run::of(&mut command(folder.path(), ["convert", "in", "out"])).expect(2, &["limit of 100 MB"]);
-}
-
-/// A tiny source of a 3 GB tensor, and an old output.
-fn long_conversion() -> tempfile::TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("in"), with_view(&[3 << 26, 4], &[0, 1])).unwrap();
-    fs::write(folder.path().join("out"), "old").unwrap();
-    folder
-}
-
-#[test]
-fn a_full_disk_leaves_the_old_output() {
-    let folder = long_conversion();
-    Run::of(&mut shell(
-        folder.path(),
-        "trap '' XFSZ; ulimit -f 4096; exec \"$0\" convert in out",
-    ))
-    .expect(2, &["cannot write out"]);
-    assert_eq!(
-        (
-            fs::read(folder.path().join("out")).unwrap(),
-            fs::read_dir(&folder).unwrap().count()
-        ),
-        (b"old".to_vec(), 2)
-    );
-}
-
-#[test]
-fn a_signal_leaves_the_old_output() {
-    for signal in ["INT", "TERM", "KILL"] {
-        let folder = long_conversion();
-        let mut child = command(folder.path(), ["convert", "in", "out"])
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        while fs::read_dir(&folder).unwrap().count() == 2 {
-            assert!(child.try_wait().unwrap().is_none());
-            std::thread::yield_now();
-        }
-        assert!(
-            shell(folder.path(), &format!("kill -{signal} {}", child.id()))
-                .status()
-                .unwrap()
-                .success()
-        );
-        assert!(!child.wait().unwrap().success());
-        assert_eq!(
-            fs::read(folder.path().join("out")).unwrap(),
-            b"old",
-            "{signal}"
-        );
-        assert!(
-            signal == "KILL" || fs::read_dir(&folder).unwrap().count() == 2,
-            "{signal} left a partial file"
-        );
-    }
 }
 
 /// Converts in one process for each rank, all at once. Gives each one's output and the bytes that it read.

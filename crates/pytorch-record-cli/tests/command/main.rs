@@ -4,13 +4,17 @@
 mod hub;
 #[cfg(target_os = "linux")]
 mod limits;
+#[cfg(feature = "hub")]
+mod mock_hub;
+#[cfg(target_os = "linux")]
+mod outputs;
 mod usage;
 
 use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
-use pytorch_record_tests::assert_mentions;
+use pytorch_record_tests::{assert_mentions, build};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_pytorch-record");
 
@@ -54,4 +58,18 @@ impl Run {
         );
         self
     }
+}
+
+/// Runs a shell script in which `$0` is the command.
+fn shell(folder: &Path, script: &str) -> Command {
+    let mut shell = Command::new("sh");
+    shell
+        .current_dir(folder)
+        .env("RAYON_NUM_THREADS", "2")
+        .args(["-c", script, BINARY]);
+    shell
+}
+
+fn with_view(shape: &[usize], strides: &[usize]) -> Vec<u8> {
+    build::torch_zip(&build::view("Float", 0, shape, strides), &[0; 16])
 }
