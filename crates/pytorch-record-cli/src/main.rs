@@ -125,27 +125,12 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
     Ok(true)
 }
 
-fn show(report: &(impl Render + serde::Serialize), as_json: bool) -> Result<()> {
-    if !as_json {
-        return Ok(Output::stdout().show(report)?);
+fn show(report: &(impl Render + serde::Serialize), as_json: bool) -> pytorch_record::Result<()> {
+    if as_json {
+        Output::stdout().show_json(report)
+    } else {
+        Output::stdout().show(report)
     }
-    // JSON lets these stand, but a terminal would obey them.
-    let escape = |c: char| {
-        if matches!(c, '\u{7f}'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            format!("\\u{:04x}", u32::from(c))
-        } else {
-            c.into()
-        }
-    };
-    let json = serde_json::to_string_pretty(report)? + "\n";
-    print(
-        if json.bytes().all(|byte| byte < 0x7f) {
-            json
-        } else {
-            json.chars().map(escape).collect()
-        }
-        .as_bytes(),
-    )
 }
 
 /// A closed pipe is no error, since its reader has seen enough.

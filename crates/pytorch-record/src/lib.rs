@@ -42,6 +42,7 @@ mod debug;
 mod error;
 mod format;
 mod io;
+mod key;
 mod limits;
 mod plan;
 mod read;

@@ -19,9 +19,26 @@ pub fn escape(text: &str) -> Cow<'_, str> {
     Cow::Owned(escaped)
 }
 
+/// The same for JSON or TOML, whose own writers let some of these characters stand in a string.
+pub fn escape_in_strings(document: &str) -> Cow<'_, str> {
+    let must_escape = |c: char| c != '\n' && is_unprintable(c);
+    if !document.contains(must_escape) {
+        return Cow::Borrowed(document);
+    }
+    let spell = |c: char| {
+        if must_escape(c) {
+            format!("\\u{:04X}", u32::from(c))
+        } else {
+            c.into()
+        }
+    };
+    document.chars().map(spell).collect()
+}
+
 pub fn is_unprintable(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    let is_direction_mark = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}');
+    let is_separator_or_override = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    c.is_control() || is_direction_mark || is_separator_or_override
 }
 
 /// `1 tensor`, `1,200 tensors`.
@@ -85,13 +102,15 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
 
 /// Up to three of `names` that look most like `wanted`.
 pub fn near_matches<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
-    let mut scored: Vec<_> = names
+    const LEAST_LIKENESS: f64 = 0.3;
+    let scored = names
         .into_iter()
-        .map(|name| (strsim::sorensen_dice(wanted, name), name))
-        .filter(|near| near.0 > 0.3)
+        .map(|name| (strsim::sorensen_dice(wanted, name), name));
+    let mut near: Vec<_> = scored
+        .filter(|&(likeness, _)| likeness > LEAST_LIKENESS)
         .collect();
-    scored.sort_by(|a, b| b.0.total_cmp(&a.0));
-    scored.into_iter().take(3).map(|near| near.1).collect()
+    near.sort_by(|(a, _), (b, _)| b.total_cmp(a));
+    near.into_iter().take(3).map(|(_, name)| name).collect()
 }
 
 /// `; did you mean a, b?`, or nothing.
@@ -101,79 +120,6 @@ pub fn did_you_mean<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) 
         String::new()
     } else {
         format!("; did you mean {}?", list(near))
-    }
-}
-
-/// A key's module and last segment: `a.b.weight` gives `a.b` and `weight`.
-pub fn split_leaf(key: &str) -> (&str, &str) {
-    key.rsplit_once('.').unwrap_or(("", key))
-}
-
-/// The inverse of [`split_leaf`].
-pub fn child_key(parent: &str, name: &str) -> String {
-    if parent.is_empty() || name.is_empty() {
-        [parent, name].concat()
-    } else {
-        [parent, ".", name].concat()
-    }
-}
-
-pub fn is_index(segment: &str) -> bool {
-    !segment.is_empty() && segment.bytes().all(|byte| byte.is_ascii_digit())
-}
-
-/// A key taken apart into its numbers and the text around them.
-pub struct Numbered {
-    /// The key with [`Numbered::HOLE`] for each number.
-    pub template: String,
-    pub numbers: smallvec::SmallVec<[u32; 4]>,
-}
-
-impl Numbered {
-    pub const HOLE: char = '\0';
-
-    /// Digit runs that would not print back as they are (`007`) stay text, as do keys that hold the hole itself.
-    pub fn new(key: &str) -> Self {
-        let mut parsed = Self {
-            template: String::with_capacity(key.len()),
-            numbers: Default::default(),
-        };
-        let (mut rest, holds_hole) = (key, key.contains(Self::HOLE));
-        while let Some(start) = rest.bytes().position(|byte| byte.is_ascii_digit()) {
-            let digits = rest[start..].bytes().take_while(u8::is_ascii_digit).count();
-            let run = &rest[start..start + digits];
-            parsed.template.push_str(&rest[..start]);
-            match run.parse() {
-                Ok(number) if (digits == 1 || !run.starts_with('0')) && !holds_hole => {
-                    parsed.template.push(Self::HOLE);
-                    parsed.numbers.push(number);
-                }
-                _ => parsed.template.push_str(run),
-            }
-            rest = &rest[start + digits..];
-        }
-        parsed.template.push_str(rest);
-        parsed
-    }
-
-    /// Rebuilds the key, passing its text through `text` and writing `number(position)` for each number.
-    pub fn fill(
-        &self,
-        text: impl Fn(&str) -> String,
-        mut number: impl FnMut(usize) -> String,
-    ) -> String {
-        let mut filled = String::new();
-        for (position, piece) in self
-            .template
-            .splitn(self.numbers.len() + 1, Self::HOLE)
-            .enumerate()
-        {
-            filled += &text(piece);
-            if position < self.numbers.len() {
-                filled += &number(position);
-            }
-        }
-        filled
     }
 }
 

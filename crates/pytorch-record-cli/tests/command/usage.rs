@@ -143,7 +143,7 @@ fn the_debug_print_goes_to_stderr_by_flag_or_variable() {
 #[test]
 fn text_from_a_file_stays_text() {
     let folder = folder(&[]);
-    let key = "a\u{1b}[2J\n\u{9b}\u{202e}b";
+    let key = "a\u{1b}[2J\n\u{9b}\u{202e}\u{61c}\u{200f}\u{2028}b";
     fs::write(
         folder.path().join("a"),
         build::safetensors([(key, Values::counting(&[1], 0))]),
@@ -160,7 +160,9 @@ fn text_from_a_file_stays_text() {
         let Run { stdout, stderr, .. } =
             Run::of(command(folder.path(), line.split(' ')).env("NO_COLOR", "1"));
         assert!(
-            !(stdout + &stderr).contains(['\u{1b}', '\u{9b}', '\u{202e}']),
+            !(stdout + &stderr).contains([
+                '\u{1b}', '\u{9b}', '\u{202e}', '\u{61c}', '\u{200f}', '\u{2028}'
+            ]),
             "{line}"
         );
     }

@@ -7,6 +7,7 @@ use serde_pickle::Value as Plain;
 
 use crate::error::Result;
 use crate::format::values::key_name;
+use crate::key::Key;
 use crate::read::stats::Stats;
 use crate::record::{Record, TensorInfo};
 use crate::report::page::{Cell, Page, Render, display_as_page};
@@ -143,7 +144,7 @@ fn value_rows(key: &str, value: &Json, rows: &mut Vec<Vec<Cell>>) {
     match value {
         Json::Object(items) => items
             .iter()
-            .for_each(|(name, value)| value_rows(&text::child_key(key, name), value, rows)),
+            .for_each(|(name, value)| value_rows(&Key(key).child(name), value, rows)),
         Json::Null if key.is_empty() => {}
         _ => {
             let text = value.to_string();

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::folder::Folder;
 use crate::error::{Result, bail};
 use crate::io::Blob;
+use crate::key::Key;
 use crate::tensor::Tensor;
 use crate::{limits, text};
 
@@ -67,7 +68,7 @@ impl Stored {
             &self.key
         };
         Self {
-            key: text::child_key(key, inner).into(),
+            key: Key(key).child(inner).into(),
             ..self
         }
     }

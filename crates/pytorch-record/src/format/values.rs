@@ -11,6 +11,7 @@ use super::pickle::{Id, Object, Pickle, Value};
 use super::torch::rebuild::is_tensor_call;
 use super::torch::{labels, numpy};
 use crate::error::{Result, bail, error};
+use crate::key::Key;
 use crate::tensor::Tensor;
 use crate::{limits, text};
 
@@ -278,7 +279,7 @@ impl Converter<'_> {
                 break;
             }
             let label = labels::spell(self.pickle, name).unwrap_or_default();
-            if let Some(item) = self.convert(item, &text::child_key(key, &label))?
+            if let Some(item) = self.convert(item, &Key(key).child(&label))?
                 && let Some(Ok(name)) = self.convert(name, "")?.map(Plain::into_hashable)
             {
                 plain.insert(name, item);
@@ -291,7 +292,7 @@ impl Converter<'_> {
         let mut plain = Vec::new();
         for (position, &element) in elements.iter().enumerate().take(self.query.most_entries) {
             let key = match element {
-                Value::Object(_) => text::child_key(key, &position.to_string()),
+                Value::Object(_) => Key(key).child(&position.to_string()),
                 _ => String::new(),
             };
             plain.push(self.convert(element, &key)?.unwrap_or(Plain::None));

@@ -3,6 +3,7 @@
 use foldhash::{HashMap, HashMapExt};
 
 use super::{Choice, Slot, Target, hazards, unused};
+use crate::key::Key;
 use crate::read::with_room;
 use crate::record::{Record, TensorInfo};
 use crate::report::{Fault, FaultKind};
@@ -131,10 +132,11 @@ fn find(table: &Table, slot: &Slot, folds_weight_norm: bool) -> Option<Match> {
     });
     plain.or_else(|| {
         spellings.find_map(|(spelling, name)| {
-            let (module, leaf) = Some(text::split_leaf(&name.key)).filter(|_| folds_weight_norm)?;
+            let (module, leaf) = Some((Key(&name.key).parent().0, Key(&name.key).leaf()))
+                .filter(|_| folds_weight_norm)?;
             WEIGHT_NORM.iter().find_map(|(before, gain, direction)| {
                 let position = |after: &str| {
-                    table.position(&text::child_key(module, &[before, leaf, after].concat()))
+                    table.position(&Key(module).child(&[before, leaf, after].concat()))
                 };
                 Some(Match {
                     entry: position(direction)?,
@@ -284,9 +286,7 @@ fn fill_defaults(target: &Target, plan: &mut Plan) {
         return;
     }
     let numbered: Vec<_> = target.slots.iter().enumerate().collect();
-    for module in
-        numbered.chunk_by(|a, b| text::split_leaf(&a.1.path).0 == text::split_leaf(&b.1.path).0)
-    {
+    for module in numbered.chunk_by(|a, b| Key(&a.1.path).parent().0 == Key(&b.1.path).parent().0) {
         let is_as_saved = module
             .iter()
             .all(|(number, slot)| slot.default.is_some() == plan.matches[*number].is_none());

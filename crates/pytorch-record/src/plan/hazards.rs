@@ -3,6 +3,7 @@
 use foldhash::HashSet;
 
 use super::{Caveat, Choice, Plan, Slot, Spelling, Target};
+use crate::key::{Key, Numbered, is_index};
 use crate::record::Record;
 use crate::report::{Fault, FaultKind};
 use crate::rewrite::{Action, Entry, Pairing, Rule, Table, escape_pattern};
@@ -88,10 +89,10 @@ pub fn stored_in_parts(key: &str) -> Option<Part<'_>> {
 
 /// The innermost numbered block around a parameter's module, with its dot. Empty for the whole model.
 pub fn block_of(path: &str) -> &str {
-    let (parent, _) = text::split_leaf(text::split_leaf(path).0);
+    let (parent, _) = (Key(path).parent().parent().0, Key(path).parent().leaf());
     let mut block = parent;
-    while !block.is_empty() && !text::is_index(text::split_leaf(block).1) {
-        block = text::split_leaf(block).0;
+    while !block.is_empty() && !is_index(Key(block).leaf()) {
+        block = Key(block).parent().0;
     }
     if block.is_empty() {
         ""
@@ -156,13 +157,12 @@ impl<'a> Inspector<'a> {
         let is_permuted = |found: &Found<'_>| found.entry.marks.has_rotary_layout;
         let is_rotated = |found: &Found<'_>| {
             matches!(
-                suggest::role(text::split_leaf(&found.slot.path).0),
+                suggest::role(Key(&found.slot.path).parent().0),
                 Some(Role::Query | Role::Key)
             )
         };
-        let attention = |found: &Found<'a>| {
-            text::Numbered::new(text::split_leaf(text::split_leaf(&found.slot.path).0).0).template
-        };
+        let attention =
+            |found: &Found<'a>| Numbered::new(Key(&found.slot.path).parent().parent().0).template;
         let permuted: HashSet<String> = self
             .found
             .iter()
@@ -199,7 +199,7 @@ impl<'a> Inspector<'a> {
         let names = text::group_by(
             rotated
                 .iter()
-                .map(|found| text::split_leaf(text::split_leaf(&found.entry.key).0).1),
+                .map(|found| Key(&found.entry.key).parent().leaf()),
             |name| *name,
         );
         let names = if names.is_empty() {
@@ -230,15 +230,15 @@ impl<'a> Inspector<'a> {
             "its place depends on norm_first, which the model's Debug text hides",
         );
         let layers = text::group_by(&unknown, |found| {
-            text::Numbered::new(text::split_leaf(text::split_leaf(&found.slot.path).0).0).template
+            Numbered::new(Key(&found.slot.path).parent().parent().0).template
         });
         for layer in layers
             .iter()
-            .map(|found| text::split_leaf(text::split_leaf(&found[0].slot.path).0).0)
+            .map(|found| Key(&found[0].slot.path).parent().parent().0)
         {
             let pattern = format!(
                 "^{}$",
-                text::Numbered::new(layer).fill(escape_pattern, |_| r"\d+".into())
+                Numbered::new(layer).fill(escape_pattern, |_| r"\d+".into())
             );
             let answers = [true, false]
                 .map(|value| vec![Rule::new(&pattern, Action::NormFirst { value })])
@@ -256,14 +256,14 @@ impl<'a> Inspector<'a> {
                 && self.record.origin(found.entry).key.contains("pwff.")
         });
         let by_number = self.select(|found| {
-            let name = |key: &'a str| text::split_leaf(text::split_leaf(key).0).1;
+            let name = |key: &'a str| Key(key).parent().leaf();
             let (stored, own) = (
                 name(&self.record.origin(found.entry).key),
                 name(&found.slot.path),
             );
             found.spelling.caveat == Caveat::MisleadingNumber
                 && (stored != own || !has_burns_names)
-                && !text::is_index(stored)
+                && !is_index(stored)
                 && stored.chars().last() == own.chars().last()
         });
         self.refuse(&by_number, "matched by number, not by role");

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use foldhash::HashMap;
 
 use super::{Checked, Scope, Target, fit};
+use crate::key::Key;
 use crate::record::Record;
 use crate::rewrite::{Action, Compiled, Rule, Table, escape_pattern};
 use crate::tensor::Dims;
@@ -39,10 +40,8 @@ impl Reading<'_> {
     /// What was unwrapped, in all.
     pub fn prefix(&self) -> String {
         let stripped = || {
-            crate::text::child_key(
-                self.top_level_key.as_deref().unwrap_or_default(),
-                self.dropped.trim_end_matches('.'),
-            )
+            Key(self.top_level_key.as_deref().unwrap_or_default())
+                .child(self.dropped.trim_end_matches('.'))
         };
         self.unstripped.clone().unwrap_or_else(stripped)
     }

@@ -3,10 +3,10 @@
 use foldhash::{HashMap, HashSet};
 
 use super::{Plan, Target};
+use crate::key::Key;
 use crate::record::Record;
 use crate::report::{Fault, FaultKind};
 use crate::rewrite::{Action, Entry, Table};
-use crate::text;
 
 /// Buffers that a model works out for itself.
 const INERT: [&str; 4] = [
@@ -17,12 +17,12 @@ const INERT: [&str; 4] = [
 ];
 
 pub fn is_inert(key: &str, shape: &[usize]) -> bool {
-    let (module, leaf) = text::split_leaf(key);
+    let (module, leaf) = (Key(key).parent().0, Key(key).leaf());
     let is_square = matches!(shape, [ones @ .., rows, columns] if rows == columns && ones.iter().all(|&dim| dim == 1));
     let in_attention = || {
         ["attn", "attention"]
             .iter()
-            .any(|word| text::split_leaf(module).1.contains(word))
+            .any(|word| Key(module).leaf().contains(word))
     };
     match leaf {
         "causal_mask" | "tril" => is_square,

@@ -2,6 +2,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::key::is_index;
 use crate::text;
 
 /// Rows of one pattern, as the values that each of its counters takes. Every combination is a row.
@@ -72,7 +73,7 @@ fn parse(row: &[String]) -> (Vec<Option<&str>>, Indices) {
         let index = segment
             .parse::<u64>()
             .ok()
-            .filter(|_| text::is_index(segment) && (segment == "0" || !segment.starts_with('0')));
+            .filter(|_| is_index(segment) && (segment == "0" || !segment.starts_with('0')));
         indices.extend(index);
         pattern.push(index.is_none().then_some(segment));
     }

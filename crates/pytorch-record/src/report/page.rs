@@ -2,14 +2,17 @@
 
 use std::fmt::{self, Display, Write as _};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
+use anstream::{AutoStream, ColorChoice};
 use anstyle::{AnsiColor, Style};
+use terminal_size::{Height, Width, terminal_size_of};
 use unicode_width::UnicodeWidthStr;
 
 use crate::error::{Error, Result, error};
 use crate::read::lock;
-use crate::text::escape;
+use crate::text::{escape, escape_in_strings};
 
 /// A longer cell overflows its column, so that one huge key does not pad every row.
 const WIDEST_COLUMN: usize = 100;
@@ -50,6 +53,27 @@ pub struct Cell {
     starts_half: bool,
 }
 
+/// What the place where text goes can show.
+#[derive(Clone, Copy)]
+struct Screen {
+    width: usize,
+    has_colour: bool,
+}
+
+impl Screen {
+    const PLAIN: Self = Self {
+        width: usize::MAX,
+        has_colour: false,
+    };
+
+    fn new(size: Option<(Width, Height)>, colour: ColorChoice) -> Self {
+        Self {
+            width: size.map_or(usize::MAX, |(Width(width), _)| width.into()),
+            has_colour: colour != ColorChoice::Never,
+        }
+    }
+}
+
 impl Output {
     /// Standard error, which is the default.
     pub fn stderr() -> Self {
@@ -71,37 +95,42 @@ impl Output {
         self.write(&report.page())
     }
 
+    /// Writes a report as JSON that is safe to show on a terminal.
+    pub fn show_json(&self, report: &impl serde::Serialize) -> Result<()> {
+        let json = serde_json::to_string_pretty(report)
+            .map_err(|cause| error!(Usage, "cannot write JSON: {cause}").caused_by(cause))?;
+        self.send(|_| format!("{}\n", escape_in_strings(&json)))
+    }
+
     pub(crate) fn write(&self, page: &Page) -> Result<()> {
-        use terminal_size::terminal_size_of;
-        let send = |writer: &mut dyn Write, size: Option<(terminal_size::Width, _)>, has_colour| {
-            let text = page.render(size.map(|(width, _)| width.0.into()), has_colour);
-            writer
-                .write_all(text.as_bytes())
-                .and_then(|()| writer.flush())
+        self.send(|screen| page.render(screen))
+    }
+
+    fn send(&self, render: impl FnOnce(Screen) -> String) -> Result<()> {
+        let send = |writer: &mut dyn Write, screen| {
+            writer.write_all(render(screen).as_bytes())?;
+            writer.flush()
         };
-        let has_colour = |choice| choice != anstream::ColorChoice::Never;
         let outcome = match &self.0 {
             Destination::Stderr => {
-                let choice = anstream::AutoStream::choice(&io::stderr());
-                send(
-                    &mut anstream::stderr(),
+                let screen = Screen::new(
                     terminal_size_of(io::stderr()),
-                    has_colour(choice),
-                )
+                    AutoStream::choice(&io::stderr()),
+                );
+                send(&mut anstream::stderr(), screen)
             }
             Destination::Stdout => {
-                let choice = anstream::AutoStream::choice(&io::stdout());
-                send(
-                    &mut anstream::stdout(),
+                let screen = Screen::new(
                     terminal_size_of(io::stdout()),
-                    has_colour(choice),
-                )
+                    AutoStream::choice(&io::stdout()),
+                );
+                send(&mut anstream::stdout(), screen)
             }
-            Destination::Writer(writer) => send(&mut *lock(writer), None, false),
+            Destination::Writer(writer) => send(&mut *lock(writer), Screen::PLAIN),
         };
         match outcome {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(error!(Io, "cannot write the output: {error}"))
+            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+                Err(error!(Io, "cannot write the output: {cause}").caused_by(cause))
             }
             _ => Ok(()),
         }
@@ -123,21 +152,17 @@ impl Page {
     pub(crate) fn table(&mut self, headings: &[&str], rows: impl IntoIterator<Item = Vec<Cell>>) {
         let mut rows: Table = rows.into_iter().collect();
         let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
-        let is_used: Vec<_> = (0..columns)
-            .map(|i| {
-                rows.iter()
-                    .any(|row| row.get(i).is_some_and(|cell| !cell.text.is_empty()))
-            })
-            .collect();
+        let has_text = |column: usize| {
+            rows.iter()
+                .any(|row| row.get(column).is_some_and(|cell| !cell.text.is_empty()))
+        };
+        let is_used: Vec<_> = (0..columns).map(has_text).collect();
         if !rows.is_empty() && !headings.is_empty() {
             rows.insert(
                 0,
                 headings
                     .iter()
-                    .map(|heading| Cell {
-                        starts_half: matches!(*heading, "→" | "←"),
-                        ..Cell::dim(heading)
-                    })
+                    .map(|heading| Cell::heading(heading))
                     .collect(),
             );
         }
@@ -154,31 +179,25 @@ impl Page {
         error!(Misfit, "{}", lines.next().unwrap_or_default()).with_lines(lines)
     }
 
-    fn render(&self, terminal_width: Option<usize>, has_colour: bool) -> String {
+    fn render(&self, screen: Screen) -> String {
         let mut text = String::new();
-        for table in &self.0 {
-            let mut widths = vec![0; table.iter().map(Vec::len).max().unwrap_or(0)];
-            for row in table {
-                widths.iter_mut().zip(row).for_each(|(width, cell)| {
-                    *width = cell.text.width().min(WIDEST_COLUMN).max(*width)
-                });
-            }
-            let lines = table
-                .first()
-                .map(|first| wrap(&widths, first, terminal_width.unwrap_or(usize::MAX)))
-                .unwrap_or_default();
+        for table in self.0.iter().filter(|table| !table.is_empty()) {
+            let widths = column_widths(table);
+            let lines = wrap(&widths, &table[0], screen.width);
             for row in table {
                 for columns in &lines {
                     let cells = row
                         .get(columns.start..columns.end.min(row.len()))
                         .unwrap_or_default();
-                    if columns.start == 0 || cells.iter().any(|cell| !cell.text.is_empty()) {
+                    let is_first_line = columns.start == 0;
+                    if is_first_line || cells.iter().any(|cell| !cell.text.is_empty()) {
+                        let indent = if is_first_line { 0 } else { GUTTER };
                         write_line(
                             &mut text,
                             cells,
                             &widths[columns.clone()],
-                            if columns.start == 0 { 0 } else { GUTTER },
-                            has_colour,
+                            indent,
+                            screen.has_colour,
                         );
                     }
                 }
@@ -188,30 +207,36 @@ impl Page {
     }
 }
 
+fn column_widths(table: &Table) -> Vec<usize> {
+    let mut widths = vec![0; table.iter().map(Vec::len).max().unwrap_or(0)];
+    for row in table {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.text.width().min(WIDEST_COLUMN).max(*width);
+        }
+    }
+    widths
+}
+
 /// The columns on each line of a row.
-fn wrap(widths: &[usize], first_row: &[Cell], limit: usize) -> Vec<std::ops::Range<usize>> {
-    let fits = |columns: std::ops::Range<usize>| {
-        widths[columns.clone()]
-            .iter()
-            .map(|width| width + GUTTER)
-            .sum::<usize>()
-            - if columns.start == 0 { GUTTER } else { 0 }
-            <= limit
+fn wrap(widths: &[usize], headings: &[Cell], limit: usize) -> Vec<Range<usize>> {
+    let fits = |columns: Range<usize>| {
+        let indent = if columns.start == 0 { 0 } else { GUTTER };
+        let gutters = GUTTER * (columns.len() - 1);
+        indent + gutters + widths[columns].iter().sum::<usize>() <= limit
     };
-    let (mut lines, mut start) = (Vec::new(), 0);
+    let starts_half = |column: usize| headings.get(column).is_some_and(|cell| cell.starts_half);
+    let mut lines = Vec::new();
+    let mut start = 0;
     for column in 1..widths.len() {
-        let starts_half =
-            |column: usize| first_row.get(column).is_some_and(|cell| cell.starts_half);
-        if !starts_half(column - 1)
-            && !fits(
-                start..if starts_half(column) {
-                    widths.len()
-                } else {
-                    column + 1
-                },
-            )
-        {
-            lines.push(std::mem::replace(&mut start, column)..column);
+        // The second half of a row moves as a whole, and its arrow is never left alone.
+        let end = if starts_half(column) {
+            widths.len()
+        } else {
+            column + 1
+        };
+        if !starts_half(column - 1) && !fits(start..end) {
+            lines.push(start..column);
+            start = column;
         }
     }
     lines.push(start..widths.len());
@@ -238,7 +263,7 @@ fn write_line(
 
 impl Display for Page {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.render(None, false).trim_end_matches('\n'))
+        f.write_str(self.render(Screen::PLAIN).trim_end_matches('\n'))
     }
 }
 
@@ -248,6 +273,13 @@ impl Cell {
             text: escape(&text.to_string()).into_owned(),
             style,
             starts_half: false,
+        }
+    }
+
+    fn heading(text: &str) -> Self {
+        Self {
+            starts_half: matches!(text, "→" | "←"),
+            ..Self::dim(text)
         }
     }
 

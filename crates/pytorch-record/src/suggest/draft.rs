@@ -8,11 +8,11 @@ use rayon::prelude::*;
 use super::modules::{self, Module, Named};
 use super::rewrite::{self, Move, Renames, key_patterns};
 use super::{MOST_CHOICES, fused, pairing, words};
+use crate::key::is_index;
 use crate::plan::Choice;
 use crate::plan::hazards::{block_of, stored_in_parts};
 use crate::record::Record;
 use crate::rewrite::{Action, Compiled, Rule, Step, Table, escape_pattern, escape_replacement};
-use crate::text;
 
 const FEW_RULES: usize = 14;
 
@@ -211,7 +211,7 @@ impl Draft<'_> {
         let follows = |(source, target): &(&Module, &Module)| {
             target.is_linear
                 && source.is_square()
-                && !text::is_index(source.last_name())
+                && !is_index(source.last_name())
                 && classes.contains(source.last_name())
         };
         let is_open = |key: &&str| {

@@ -5,6 +5,7 @@ use foldhash::{HashMap, HashSet};
 use super::modules::Module;
 use super::rewrite::{cover, key_patterns};
 use super::words::{self, Role};
+use crate::key::Key;
 use crate::plan::Choice;
 use crate::rewrite::{Action, Rule, Table, escape_replacement};
 use crate::text;
@@ -70,15 +71,16 @@ pub fn splits(sources: &[Module], targets: &[Module], table: &Table) -> (Vec<Rul
         let leaf = &first.weight_key()[(first.path.len() + 1).min(first.weight_key().len())..];
         for (pattern, replacement) in cover(&weights, table) {
             let module = pattern.strip_suffix(leaf).unwrap_or(&pattern);
-            let parent = text::split_leaf(
-                &replacement[..replacement.len() - (first.weight_key().len() - first.path.len())],
-            )
-            .0;
+            let parent =
+                Key(&replacement
+                    [..replacement.len() - (first.weight_key().len() - first.path.len())])
+                .parent()
+                .0;
             let into = parts
                 .names
                 .iter()
                 .map(|name| {
-                    text::child_key(parent, &escape_replacement(name))
+                    Key(parent).child(&escape_replacement(name))
                         + if leaf.is_empty() { ".weight" } else { "." }
                 })
                 .collect();
@@ -133,7 +135,7 @@ fn unfilled_siblings<'a>(targets: &'a [Module], table: &Table) -> Vec<Vec<(Role,
         ))
     });
     let mut sets = text::group_by(with_roles.collect::<Vec<_>>(), |(_, target)| {
-        text::split_leaf(&target.path).0
+        Key(&target.path).parent().0
     });
     let mut seen = HashSet::default();
     sets.retain(|set| {

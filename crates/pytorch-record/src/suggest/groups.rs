@@ -6,7 +6,8 @@ use foldhash::{HashMap, HashSet};
 
 use super::modules::Module;
 use super::words::Words;
-use crate::text::{self, Numbered};
+use crate::key::{Key, Numbered};
+use crate::text;
 
 /// A number that takes more values than this is a counter, never a name.
 const MOST_GROUPS: usize = 128;
@@ -82,7 +83,7 @@ fn read_neighbours(modules: &[Module], families: &mut [Family]) {
     let first = |family: &Family| &modules[family.members[0]];
     let parent = |family: &Family| {
         (
-            text::split_leaf(&first(family).name.template).0,
+            Key(&first(family).name.template).parent().0,
             first(family).signature,
         )
     };
@@ -103,7 +104,7 @@ fn read_neighbours(modules: &[Module], families: &mut [Family]) {
         let template = first(family).name.template.as_str();
         template
             .rfind(".\0.")
-            .map_or(text::split_leaf(template).0, |at| &template[..at])
+            .map_or(Key(template).parent().0, |at| &template[..at])
     };
     let norms = families
         .iter_mut()
@@ -246,13 +247,13 @@ impl Family {
         let rank = values
             .binary_search(&name.numbers[place])
             .ok()
-            .filter(|_| text::split_leaf(before).1 != "w" || values.len() < 3)?;
+            .filter(|_| Key(before).leaf() != "w" || values.len() < 3)?;
         Some(Ordinal {
             rank,
             count: values.len(),
             index: is_counted.then_some(name.numbers[place]),
             inner: self.counters_from(place + 1),
-            ends_word: !text::split_leaf(before).1.is_empty(),
+            ends_word: !Key(before).leaf().is_empty(),
         })
     }
 }

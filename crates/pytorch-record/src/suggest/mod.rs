@@ -16,6 +16,7 @@ use modules::Named;
 pub use rewrite::key_patterns;
 pub use words::{Role, role};
 
+use crate::key::Numbered;
 use crate::plan::hazards::stored_in_parts;
 use crate::plan::{Choice, Plan, Scope, Slot, Target, fit};
 use crate::record::Record;
@@ -156,10 +157,8 @@ fn exemptions(plan: &Plan) -> Vec<Choice> {
         })
     };
     let ask = |kind, action: Action, question: &str| {
-        let families = text::group_by(keys(kind).map(text::Numbered::new), |name| {
-            name.template.clone()
-        });
-        let pattern = |family: &Vec<text::Numbered>| {
+        let families = text::group_by(keys(kind).map(Numbered::new), |name| name.template.clone());
+        let pattern = |family: &Vec<Numbered>| {
             let values = |place: usize| {
                 text::group_by(family.iter().map(|name| name.numbers[place]), |number| {
                     *number

@@ -4,8 +4,9 @@ use std::hash::BuildHasher;
 
 use foldhash::HashMap;
 
+use crate::key::{Key, Numbered};
 use crate::tensor::Dims;
-use crate::text::{self, Numbered};
+use crate::text;
 
 /// The ends of keys, by the part they play in their module.
 const LEAVES: &[(Leaf, &[&str])] = &[
@@ -144,7 +145,7 @@ impl Module {
             .to_owned();
         // A lone `gamma` or `bias` says more than the path before it.
         if leaves.len() == 1 && main.key != path && !main.key.ends_with("weight") {
-            name = text::child_key(&name, text::split_leaf(&main.key).1);
+            name = Key(&name).child(Key(&main.key).leaf());
         }
         for (numbered, worded) in IDIOMS {
             if name.contains(numbered) {
@@ -177,7 +178,7 @@ impl Module {
     }
 
     pub fn last_name(&self) -> &str {
-        text::split_leaf(&self.path).1
+        Key(&self.path).leaf()
     }
 
     pub fn is_square(&self) -> bool {
@@ -212,12 +213,8 @@ impl Module {
                 .iter()
                 .find(|(other, _)| other == leaf && *leaf != Leaf::Other)
                 .map(|(_, key)| key.clone());
-            let along = || {
-                text::child_key(
-                    &target.path,
-                    key[self.path.len()..].trim_start_matches(['.', '_']),
-                )
-            };
+            let along =
+                || Key(&target.path).child(key[self.path.len()..].trim_start_matches(['.', '_']));
             Some((
                 key.as_str(),
                 twin.or_else(|| (target.weight_key() != target.path).then(along))?,

@@ -7,8 +7,9 @@ use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 use regex::Regex;
 
+use crate::key::Numbered;
 use crate::rewrite::{Rule, Table, escape_pattern, escape_replacement};
-use crate::text::{self, Numbered};
+use crate::text;
 
 /// Goes before each renamed key where renames would otherwise catch each other's results, as in a swap.
 const MARKER: &str = "~";

@@ -1,10 +1,9 @@
 //! The field's vocabulary: what the words in a module's name mean, and how alike two names are.
 
+use crate::key::{Key, Numbered};
 use std::sync::LazyLock;
 
 use foldhash::HashMap;
-
-use crate::text::{self, Numbered};
 
 /// A word that says which part a module plays.
 const ROLE: f32 = 3.0;
@@ -192,7 +191,7 @@ fn tokens(name: &str) -> Vec<String> {
 
 /// The role in the last segment of a module's path.
 pub fn role(path: &str) -> Option<Role> {
-    let words = Words::new(text::split_leaf(path).1);
+    let words = Words::new(Key(path).leaf());
     let roles = [
         ("query", Role::Query),
         ("key", Role::Key),
@@ -209,7 +208,7 @@ pub fn role(path: &str) -> Option<Role> {
 
 /// The parts that the last segment of a path says are fused, in their order.
 pub fn fused_roles(path: &str) -> &'static [Role] {
-    match Words::new(text::split_leaf(path).1) {
+    match Words::new(Key(path).leaf()) {
         words if words.has("qkv") => &[Role::Query, Role::Key, Role::Value],
         words if words.has("kv") => &[Role::Key, Role::Value],
         words if words.has("gate") && words.has("up") => {

@@ -15,6 +15,7 @@ use crate::format::folder::Folder;
 use crate::format::folder::names::DCP_METADATA;
 use crate::format::pickle::{Pickle, Value};
 use crate::io::Blob;
+use crate::key::Key;
 use crate::tensor::layout::{Block, check_shape};
 use crate::tensor::{Dims, Tensor, Tile, covers_once};
 use crate::{limits, text};
@@ -224,7 +225,7 @@ fn branches(pickle: &Pickle, paths: &[(Value, Value)]) -> Vec<String> {
             .filter_map(|&parent| pickle.label(parent))
             .take_while(|label| label.len() < 256)
         {
-            key = text::child_key(&key, &label);
+            key = Key(&key).child(&label);
             branches.insert(key.clone());
         }
     }

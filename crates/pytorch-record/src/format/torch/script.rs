@@ -8,6 +8,7 @@ use regex::Regex;
 use crate::error::Result;
 use crate::format::pickle::{Object, Pickle};
 use crate::format::zip::Archive;
+use crate::key::Key;
 
 static DECLARATION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"(?m)^class (?<class>\w+)(?<module>\(Module\))?|^  __(?:parameters|buffers)__ = \[(?<names>.*)\]")
@@ -20,9 +21,7 @@ pub struct Classes(HashMap<String, Vec<String>>);
 impl Classes {
     pub fn read(archive: &Archive, root: &str, pickle: &Pickle) -> Result<Self> {
         let modules = pickle.objects().iter().filter_map(|object| match object {
-            Object::Global(name) if name.starts_with("__torch__.") => {
-                Some(crate::text::split_leaf(name).0)
-            }
+            Object::Global(name) if name.starts_with("__torch__.") => Some(Key(name).parent().0),
             _ => None,
         });
         let mut classes = HashMap::<_, Vec<_>>::default();

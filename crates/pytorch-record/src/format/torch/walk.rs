@@ -14,6 +14,7 @@ use super::script::Classes;
 use crate::error::{ErrorKind, Result, bail};
 use crate::format::checkpoint::{Checkpoint, Nesting, Stored, Values, check_tensor_count};
 use crate::format::pickle::{Id, Value};
+use crate::key::Key;
 use crate::read::with_room;
 use crate::tensor::{DType, Tensor};
 use crate::{limits, text};
@@ -136,12 +137,9 @@ fn add_inner_file(
     match nesting.deeper().and_then(|nesting| nesting.open(&file)) {
         Ok(inner) => {
             outer.branches.push(key.into());
-            outer.branches.extend(
-                inner
-                    .branches
-                    .iter()
-                    .map(|branch| text::child_key(key, branch)),
-            );
+            outer
+                .branches
+                .extend(inner.branches.iter().map(|branch| Key(key).child(branch)));
             outer
                 .tensors
                 .extend(inner.tensors.into_iter().map(|stored| stored.under(key)));

@@ -13,6 +13,7 @@ use self::scales::Encoding;
 use super::table::{Entry, Step, Table};
 use crate::error::{Result, bail};
 use crate::format::Checkpoint;
+use crate::key::Key;
 use crate::tensor::Tensor;
 use crate::text;
 
@@ -129,8 +130,8 @@ impl Fp8 {
                     consumed.insert(companion.position);
                 }
             }
-            let module = text::split_leaf(&entry.key).0;
-            parents.insert(text::split_leaf(module).0.to_owned());
+            let module = Key(&entry.key).parent().0;
+            parents.insert(Key(module).parent().0.to_owned());
         }
         // An attention's cache has scales too.
         spent.extend(
@@ -140,7 +141,7 @@ impl Fp8 {
         );
         for (position, entry) in std::mem::take(&mut table.entries).into_iter().enumerate() {
             if spent.contains(&position)
-                || (!consumed.is_empty() && text::split_leaf(&entry.key).1 == COMFY_MARK)
+                || (!consumed.is_empty() && Key(&entry.key).leaf() == COMFY_MARK)
             {
                 table.removed.push((entry, Step::Scale));
             } else if !consumed.contains(&position) {
@@ -207,7 +208,7 @@ impl<'a> Modules<'a> {
     }
 
     fn companions_of(&self, weight: &Entry) -> Vec<Companion<'a>> {
-        let (module, weight_name) = text::split_leaf(&weight.key);
+        let (module, weight_name) = (Key(&weight.key).parent().0, Key(&weight.key).leaf());
         let mut companions = Vec::new();
         for position in self.members(module) {
             let entry = &self.entries[position];
@@ -252,8 +253,8 @@ fn is_term(name: &str) -> bool {
 /// A key's module and the rest. A quantizer belongs to the module around it, and so do the parts
 /// of a weight that is a tensor subclass.
 fn split_owner(key: &str) -> (&str, &str) {
-    let (module, leaf) = text::split_leaf(key);
-    let (outer, name) = text::split_leaf(module);
+    let (module, leaf) = (Key(key).parent().0, Key(key).leaf());
+    let (outer, name) = (Key(module).parent().0, Key(module).leaf());
     if name.ends_with("_quantizer") || (name == "weight" && is_term(leaf)) {
         return (outer, key[outer.len()..].trim_start_matches('.'));
     }

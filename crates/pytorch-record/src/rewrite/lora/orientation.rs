@@ -3,9 +3,8 @@
 //! PEFT corrects `fan_in_fan_out` for each layer and saves the last value, so that setting alone
 //! cannot be trusted.
 
+use crate::key::Key;
 use foldhash::HashMap;
-
-use crate::text;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Orientation {
@@ -48,5 +47,5 @@ impl Evidence {
 }
 
 fn parent(key: &str) -> &str {
-    text::split_leaf(text::split_leaf(key).0).0
+    Key(key).parent().parent().0
 }

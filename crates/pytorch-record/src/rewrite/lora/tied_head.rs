@@ -6,8 +6,8 @@ use crate::error::Result;
 use crate::format::Folder;
 use crate::format::folder::Presence;
 use crate::format::folder::names::CONFIG;
+use crate::key::Key;
 use crate::rewrite::table::Entry;
-use crate::text;
 
 const TASKS_WITH_HEADS: [&str; 4] = [
     "ForCausalLM",
@@ -78,7 +78,7 @@ impl TiedHead {
         }
         let is_embedding = |entry: &&Entry| {
             let module = entry.key.strip_suffix(".weight").unwrap_or_default();
-            TOKEN_EMBEDDINGS.contains(&text::split_leaf(module).1)
+            TOKEN_EMBEDDINGS.contains(&Key(module).leaf())
         };
         let embedding = entries.iter().find(is_embedding)?;
         // A multimodal model's file keeps the head beside its language model.
@@ -88,7 +88,7 @@ impl TiedHead {
             ""
         };
         Some(Entry {
-            key: text::child_key(owner, &head).into(),
+            key: Key(owner).child(&head).into(),
             ..embedding.clone()
         })
     }
