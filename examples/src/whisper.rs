@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, IndexOp, Tensor};
 use candle_transformers::models::whisper::model::Whisper;
 use candle_transformers::models::whisper::{
-    self, HOP_LENGTH, N_FFT, N_FRAMES, N_SAMPLES, SAMPLE_RATE,
+    self, Config, HOP_LENGTH, N_FFT, N_FRAMES, N_SAMPLES, SAMPLE_RATE,
 };
 use pytorch_record::{LoadArgs, PyTorchFileRecorder};
 use tokenizers::Tokenizer;
@@ -30,8 +30,8 @@ pub fn load(source: &str, device: &Device) -> Result<Transcriber> {
     let args =
         LoadArgs::new(source).with_allow_unused(r"^model\.encoder\.embed_positions\.weight$");
     let record = PyTorchFileRecorder::load(args)?;
-    let config = crate::json(&record, "config.json")?;
-    let model = record.candle_model(DType::F32, device, |vb| Whisper::load(&vb, config))?;
+    let config: Config = crate::json(&record, "config.json")?;
+    let model = record.candle_model(DType::F32, device, |vb| Whisper::load(&vb, config.clone()))?;
     let Preprocessor { mel_filters } = crate::json(&record, "preprocessor_config.json")?;
     Ok(Transcriber {
         model,

@@ -37,6 +37,13 @@ pub fn shapes<K: AsRef<str>, S: AsRef<[usize]>>(
     ))
 }
 
+/// The same with other values, which say nothing about how the two pair up.
+pub fn other_shapes<K: AsRef<str>, S: AsRef<[usize]>>(
+    tensors: impl IntoIterator<Item = (K, S)>,
+) -> LoadArgs {
+    shapes(tensors).with_add("", 0.5)
+}
+
 pub fn zip(entries: &[(&str, &[u8])], method: CompressionMethod) -> Vec<u8> {
     let mut writer = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for (name, data) in entries {

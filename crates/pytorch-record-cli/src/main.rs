@@ -3,6 +3,7 @@
 mod arguments;
 mod progress;
 mod signals;
+mod warnings;
 
 use std::io::{self, Write};
 
@@ -16,6 +17,7 @@ use pytorch_record::{Output, Printer, PyTorchFileRecorder, Render, Tolerances, T
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 fn main() -> ExitCode {
+    warnings::show();
     let matches = Arguments::command().get_matches();
     let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     match run(

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use crate::format::Location;
 use crate::read::stream::Progress;
 use crate::report::page::Output;
-use crate::rewrite::{Action, Pairing, Rule};
+use crate::rewrite::parametrization::Parametrization;
+use crate::rewrite::{Action, Edit, Pairing, Rule, Statement, Transform};
 use crate::tensor::DType;
 
 /// A source, and the rules that turn its keys and tensors into the model's.
@@ -25,10 +26,17 @@ pub struct LoadArgs {
     pub(crate) rules: Vec<RuleSource>,
     pub(crate) adapter: Option<Location>,
     pub(crate) adapter_renames: Vec<Rule>,
-    pub(crate) float_dtype: Option<DType>,
+
     pub(crate) keeps_fp8: bool,
-    pub(crate) debug: Option<Output>,
-    pub(crate) progress: Option<Progress>,
+    pub(crate) options: Options,
+}
+
+/// What still counts once the source is open.
+#[derive(Clone, Default)]
+pub struct Options {
+    pub float_dtype: Option<DType>,
+    pub debug: Option<Output>,
+    pub progress: Option<Progress>,
 }
 
 #[derive(Debug, Clone)]
@@ -56,10 +64,9 @@ impl LoadArgs {
             rules: Vec::new(),
             adapter: None,
             adapter_renames: Vec::new(),
-            float_dtype: None,
+
             keeps_fp8: false,
-            debug: None,
-            progress: None,
+            options: Options::default(),
         }
     }
 
@@ -99,11 +106,9 @@ impl LoadArgs {
     }
 
     /// Casts floats to `dtype` in a Burn model, rather than to the device's float type, and in a saved file.
-    pub fn with_float_dtype(self, dtype: DType) -> Self {
-        Self {
-            float_dtype: Some(dtype),
-            ..self
-        }
+    pub fn with_float_dtype(mut self, dtype: DType) -> Self {
+        self.options.float_dtype = Some(dtype);
+        self
     }
 
     /// Leaves FP8 weights and their scales as the separate tensors that the file holds. Casting such weights is then an
@@ -122,23 +127,19 @@ impl LoadArgs {
     }
 
     /// Sends the debug print to `output`.
-    pub fn with_debug_print_to(self, output: Output) -> Self {
-        Self {
-            debug: Some(output),
-            ..self
-        }
+    pub fn with_debug_print_to(mut self, output: Output) -> Self {
+        self.options.debug = Some(output);
+        self
     }
 
     /// Reports the work done and the total while saving, comparing or summarizing. Returning `Break` ends that work with
     /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn with_progress(
-        self,
+        mut self,
         report: impl Fn(u64, u64) -> ControlFlow<()> + Send + Sync + 'static,
     ) -> Self {
-        Self {
-            progress: Some(Arc::new(report)),
-            ..self
-        }
+        self.options.progress = Some(Arc::new(report));
+        self
     }
 }
 
@@ -152,7 +153,7 @@ impl LoadArgs {
     ) -> Self {
         self.with(
             pattern,
-            Action::Rename {
+            Edit::Rename {
                 to: replacement.into(),
                 repeat: false,
             },
@@ -167,7 +168,7 @@ impl LoadArgs {
     ) -> Self {
         self.with(
             pattern,
-            Action::Rename {
+            Edit::Rename {
                 to: replacement.into(),
                 repeat: true,
             },
@@ -176,7 +177,7 @@ impl LoadArgs {
 
     /// Removes the tensors that match.
     pub fn with_drop(self, pattern: impl Into<String>) -> Self {
-        self.with(pattern, Action::Drop)
+        self.with(pattern, Edit::Drop)
     }
 
     /// Splits each match into equal parts along `dim`, one for each replacement in `into`.
@@ -188,7 +189,7 @@ impl LoadArgs {
     ) -> Self {
         self.with(
             pattern,
-            Action::Split {
+            Edit::Split {
                 into: strings(into),
                 dim,
                 sizes: None,
@@ -206,7 +207,7 @@ impl LoadArgs {
     ) -> Self {
         self.with(
             pattern,
-            Action::Split {
+            Edit::Split {
                 into: strings(into),
                 dim,
                 sizes: Some(sizes.into_iter().collect()),
@@ -221,15 +222,7 @@ impl LoadArgs {
         replacement: impl Into<String>,
         dim: isize,
     ) -> Self {
-        let mut patterns = strings(patterns).into_iter();
-        self.with(
-            patterns.next().unwrap_or_default(),
-            Action::Concat {
-                others: patterns.collect(),
-                to: replacement.into(),
-                dim,
-            },
-        )
+        self.with_rule(Rule::concat(strings(patterns), replacement, dim))
     }
 
     /// Stacks the tensors that `replacement` gives one key along a new dimension `dim`. The one group of the pattern that
@@ -242,7 +235,24 @@ impl LoadArgs {
     ) -> Self {
         self.with(
             pattern,
-            Action::Stack {
+            Edit::Stack {
+                to: replacement.into(),
+                dim,
+            },
+        )
+    }
+
+    /// Makes one tensor of each index along `dim`. In `replacement`, `${index}` stands for that
+    /// index, as in `(r"experts\.(\w+)$", "experts.${index}.${1}.weight", 0)`.
+    pub fn with_unstack(
+        self,
+        pattern: impl Into<String>,
+        replacement: impl Into<String>,
+        dim: isize,
+    ) -> Self {
+        self.with(
+            pattern,
+            Edit::Unstack {
                 to: replacement.into(),
                 dim,
             },
@@ -252,12 +262,12 @@ impl LoadArgs {
     /// Transposes the matrices that match, and leaves vectors alone. Use it for Linear weights that a file holds as
     /// `[in, out]`, as GPT-2's do; PyTorch's usual `[out, in]` needs no rule.
     pub fn with_transpose(self, pattern: impl Into<String>) -> Self {
-        self.with(pattern, Action::Transpose)
+        self.with(pattern, Transform::Transpose)
     }
 
     /// States that the square Linear weights that match are `[out, in]`, although others beside them are transposed.
     pub fn with_keep_layout(self, pattern: impl Into<String>) -> Self {
-        self.with(pattern, Action::KeepLayout)
+        self.with(pattern, Transform::KeepLayout)
     }
 
     /// Reorders dimensions, as `torch.permute` does.
@@ -266,12 +276,7 @@ impl LoadArgs {
         pattern: impl Into<String>,
         dims: impl IntoIterator<Item = isize>,
     ) -> Self {
-        self.with(
-            pattern,
-            Action::Permute {
-                dims: dims.into_iter().collect(),
-            },
-        )
+        self.with(pattern, Transform::Permute(dims.into_iter().collect()))
     }
 
     /// Reshapes, as `torch.reshape` does. One dimension may be `-1`.
@@ -280,19 +285,14 @@ impl LoadArgs {
         pattern: impl Into<String>,
         shape: impl IntoIterator<Item = isize>,
     ) -> Self {
-        self.with(
-            pattern,
-            Action::Reshape {
-                shape: shape.into_iter().collect(),
-            },
-        )
+        self.with(pattern, Transform::Reshape(shape.into_iter().collect()))
     }
 
     /// Gives each match a second key. If the file has a tensor of that key too, their values must be equal.
     pub fn with_tie(self, pattern: impl Into<String>, replacement: impl Into<String>) -> Self {
         self.with(
             pattern,
-            Action::Tie {
+            Edit::Tie {
                 to: replacement.into(),
             },
         )
@@ -303,7 +303,7 @@ impl LoadArgs {
     pub fn with_rotary_to_interleaved(self, pattern: impl Into<String>, head_dim: usize) -> Self {
         self.with(
             pattern,
-            Action::Rotary {
+            Transform::Rotary {
                 to: Pairing::Interleaved,
                 head_dim,
                 rotary_dim: None,
@@ -320,7 +320,7 @@ impl LoadArgs {
     ) -> Self {
         self.with(
             pattern,
-            Action::Rotary {
+            Transform::Rotary {
                 to: Pairing::Interleaved,
                 head_dim,
                 rotary_dim: Some(rotary_dim),
@@ -332,7 +332,7 @@ impl LoadArgs {
     pub fn with_rotary_to_half_split(self, pattern: impl Into<String>, head_dim: usize) -> Self {
         self.with(
             pattern,
-            Action::Rotary {
+            Transform::Rotary {
                 to: Pairing::HalfSplit,
                 head_dim,
                 rotary_dim: None,
@@ -342,12 +342,41 @@ impl LoadArgs {
 
     /// States that the file's rotary pairs are already those of the model, as in Meta's Llama files for Burn.
     pub fn with_rotary_as_stored(self) -> Self {
-        self.with("", Action::RotaryAsStored)
+        self.with("", Statement::RotaryAsStored)
     }
 
     /// Casts the matches to `dtype`, which they then keep whatever the float type of the load.
     pub fn with_cast(self, pattern: impl Into<String>, dtype: DType) -> Self {
-        self.with(pattern, Action::Cast { dtype })
+        self.with(pattern, Transform::Cast(dtype))
+    }
+
+    /// Adds a constant to the floats that match, as for Gemma's norms, which multiply by `1 + w`.
+    /// The result is at least f32.
+    pub fn with_add(self, pattern: impl Into<String>, value: f64) -> Self {
+        self.with(pattern, Transform::Add(value))
+    }
+
+    /// Multiplies the floats that match by a constant. The result is at least f32.
+    pub fn with_multiply(self, pattern: impl Into<String>, value: f64) -> Self {
+        self.with(pattern, Transform::Multiply(value))
+    }
+
+    /// Replaces weight norm's gain and direction, in either of PyTorch's spellings, by the weight.
+    /// The pattern matches the weight's key. A model that asks for the weight needs no rule.
+    pub fn with_fold_weight_norm(self, pattern: impl Into<String>) -> Self {
+        self.with(pattern, Edit::Fold(Parametrization::WeightNorm))
+    }
+
+    /// Replaces spectral norm's three tensors by the weight that PyTorch computes in eval mode. The
+    /// pattern matches the weight's key. `dim` is 0, or 1 for a transposed convolution.
+    pub fn with_fold_spectral_norm(self, pattern: impl Into<String>, dim: isize) -> Self {
+        self.with(pattern, Edit::Fold(Parametrization::SpectralNorm { dim }))
+    }
+
+    /// Replaces a pruned tensor's `_orig` and `_mask` by their product, whose key the pattern
+    /// matches.
+    pub fn with_fold_pruning(self, pattern: impl Into<String>) -> Self {
+        self.with(pattern, Edit::Fold(Parametrization::Pruning))
     }
 
     /// Keeps slice `rank` of `world_size` along `dim`, as `torch.chunk` cuts it, and reads only its bytes where the layout
@@ -361,7 +390,7 @@ impl LoadArgs {
     ) -> Self {
         self.with(
             pattern,
-            Action::Shard {
+            Transform::Shard {
                 dim,
                 rank,
                 world_size,
@@ -371,23 +400,32 @@ impl LoadArgs {
 
     /// Lets the tensors that match, by their final key or the file's, go unused.
     pub fn with_allow_unused(self, pattern: impl Into<String>) -> Self {
-        self.with(pattern, Action::AllowUnused)
+        self.with(pattern, Statement::AllowUnused)
     }
 
     /// Lets the parameters whose paths match keep their initial values if the file has none for them.
     pub fn with_allow_missing(self, pattern: impl Into<String>) -> Self {
-        self.with(pattern, Action::AllowMissing)
+        self.with(pattern, Statement::AllowMissing)
     }
 
     /// States `norm_first` for the Burn transformer layers whose paths match. It is needed only where a custom `Debug`
     /// hides the setting.
     pub fn with_norm_first(self, pattern: impl Into<String>, norm_first: bool) -> Self {
-        self.with(pattern, Action::NormFirst { value: norm_first })
+        self.with(pattern, Statement::NormFirst(norm_first))
     }
 
-    fn with(mut self, pattern: impl Into<String>, action: Action) -> Self {
-        self.rules
-            .push(RuleSource::Rule(Rule::new(pattern, action)));
+    /// States whether the Burn model holds the matrices whose paths match as `[in, out]`, as Burn's
+    /// `Linear` does, or as PyTorch's `[out, in]`. It is needed only for layers of your own.
+    pub fn with_inputs_first(self, pattern: impl Into<String>, inputs_first: bool) -> Self {
+        self.with(pattern, Statement::InputsFirst(inputs_first))
+    }
+
+    fn with(self, pattern: impl Into<String>, action: impl Into<Action>) -> Self {
+        self.with_rule(Rule::new(pattern, action))
+    }
+
+    fn with_rule(mut self, rule: Rule) -> Self {
+        self.rules.push(RuleSource::Rule(rule));
         self
     }
 }

@@ -17,7 +17,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `burn` | `Record::load_into` and `Record::check` |
-//! | `candle` | `Record::candle_tensors` and `Record::candle_model` |
+//! | `candle` | `Record::candle_model`, `Record::candle_tensors` and `Record::load_varmap` |
 //! | `hub` | `hf://org/name` sources |
 //!
 //! When a port computes the wrong numbers, [`Printer`] shows any tensor and [`Trace`] finds the first layer that differs
@@ -44,6 +44,7 @@ mod format;
 mod io;
 mod key;
 mod limits;
+mod opened;
 mod plan;
 mod read;
 mod record;
@@ -62,10 +63,12 @@ pub use debug::key_table::{Outcome, RuleCount, Trail};
 pub use debug::printer::{AnyTensor, FrameworkTensor, Printer, print_tensor};
 pub use debug::trace::{Check, Trace, TraceReport};
 pub use error::{Error, ErrorKind, Result};
+pub use opened::RecordTensor;
+pub use plan::{Fault, FaultKind};
 pub use read::compare::Worst;
 pub use read::stats::Stats;
-pub use record::{Record, RecordTensor, TensorInfo};
+pub use record::Record;
 pub use recorder::PyTorchFileRecorder;
 pub use report::page::{Output, Render};
-pub use report::{Fault, FaultKind, Filled, Ignored, Report};
-pub use tensor::DType;
+pub use report::{Filled, Ignored, Report};
+pub use tensor::{DType, TensorInfo};

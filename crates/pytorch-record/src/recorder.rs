@@ -1,11 +1,13 @@
 //! The way in.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::args::LoadArgs;
 use crate::debug::key_table;
 use crate::error::Result;
 use crate::format;
+use crate::opened::{self, Attempt};
 use crate::record::Record;
 use crate::report::page::Output;
 
@@ -16,17 +18,31 @@ const DEBUG_VARIABLE: &str = "PYTORCH_RECORD_DEBUG";
 pub struct PyTorchFileRecorder;
 
 impl PyTorchFileRecorder {
-    /// Reads a source's headers and applies the rules. It takes [`LoadArgs`] or a bare path, and reads no tensor data.
+    /// Reads a source's headers and applies the rules. It takes [`LoadArgs`] or a bare path, and
+    /// reads no weights.
+    ///
+    /// ```no_run
+    /// use pytorch_record::{LoadArgs, PyTorchFileRecorder};
+    ///
+    /// let plain = PyTorchFileRecorder::load("model.pt")?;
+    /// let renamed = PyTorchFileRecorder::load(LoadArgs::new("model.pt").with_key_remap(r"^bert\.", ""))?;
+    /// # Ok::<(), pytorch_record::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the source cannot be read, is no checkpoint, is damaged or is over a limit, or if a rule
+    /// is wrong. A single tensor that cannot be read fails only a later call that needs it.
     pub fn load(args: impl Into<LoadArgs>) -> Result<Record> {
         let mut args = args.into();
         let level = std::env::var(DEBUG_VARIABLE).unwrap_or_default();
         if !matches!(level.trim(), "" | "0" | "false") {
-            args.debug.get_or_insert_with(Output::stderr);
+            args.options.debug.get_or_insert_with(Output::stderr);
         }
-        let (record, outcome) = Record::open(args)?;
-        record.debug_print(|| key_table::page(&record, level.trim() == "2"));
-        key_table::log_rules(&record);
-        outcome.map(|()| record)
+        let Attempt { source, outcome } = opened::open(args)?;
+        source.debug_print(|| key_table::page(&source, level.trim() == "2"));
+        key_table::log_rules(&source);
+        outcome.map(|()| Record(Arc::new(source)))
     }
 
     /// The path of a file in a model's folder or Hub repository, without opening or downloading its weights. Use it

@@ -12,29 +12,27 @@ use crate::format::Values;
 use crate::format::folder::{is_in_hub_cache, names};
 use crate::format::sniff::{self, Content};
 use crate::io::Blob;
-use crate::io::replace::Replacement;
+use crate::io::replace::{Replacement, follow_links, write_error};
 
 use crate::limits;
+use crate::opened::{Inputs, Opened};
 use crate::read::stream::{Lane, for_each_window};
-use crate::record::Record;
 use crate::tensor::DType;
-
-/// The files that a record is read from.
-pub struct Inputs {
-    pub source: Vec<PathBuf>,
-    /// An adapter's.
-    pub others: Vec<PathBuf>,
-}
 
 impl Inputs {
     /// An output replaces only an older one of its own kind, or a source that is a single file.
     fn check_output(&self, path: &Path) -> Result<()> {
         let refusal =
             |reason: &str| Err(error!(Usage, "cannot write {}: {reason}", path.display()));
-        let is_named_safetensors = path
+        let target = follow_links(path).map_err(|cause| write_error(path, cause))?;
+        let has_other_kinds_name = |path: &Path| {
+            let name = path.to_string_lossy();
+            names::has_weight_extension(&name) && !name.ends_with(".safetensors")
+        };
+        let is_named_safetensors = target
             .extension()
             .is_some_and(|extension| extension == "safetensors");
-        if names::has_weight_extension(&path.to_string_lossy()) && !is_named_safetensors {
+        if has_other_kinds_name(path) || has_other_kinds_name(&target) {
             return refusal("the output is safetensors, so end its name in .safetensors");
         }
         if is_in_hub_cache(path) {
@@ -67,23 +65,26 @@ impl Inputs {
     }
 }
 
-impl Record {
-    /// Writes the tensors to a safetensors file, in bounded memory. They keep their dtypes unless
-    /// [`with_float_dtype`](crate::LoadArgs::with_float_dtype) was set.
-    ///
-    /// The data goes to a sibling file that is renamed once it is whole, so a failure leaves any old file as it was.
-    /// `path` may be the source itself.
-    pub fn save_safetensors(&self, path: impl AsRef<Path>) -> Result<()> {
-        let path = path.as_ref();
+pub fn safetensors(source: &Opened, path: &Path) -> Result<()> {
+    source.save_safetensors(path)
+}
+
+impl Opened {
+    fn save_safetensors(&self, path: &Path) -> Result<()> {
         let (lanes, header, offsets) = self.lay_out().map_err(|error| self.error(error))?;
         self.inputs.check_output(path)?;
         let file = Replacement::begin(path)?;
         file.append(&header)?;
-        let written = for_each_window(&lanes, self.progress.as_ref(), |number, range, [bytes]| {
-            let position =
-                header.len() + offsets[number] + range.start * lanes[number].tensors[0].1.size();
-            file.write_at(position as u64, bytes)
-        });
+        let written = for_each_window(
+            &lanes,
+            self.options.progress.as_ref(),
+            |number, range, [bytes]| {
+                let position = header.len()
+                    + offsets[number]
+                    + range.start * lanes[number].tensors[0].1.size();
+                file.write_at(position as u64, bytes)
+            },
+        );
         written.map_err(|error| self.error(error))?;
         file.commit()
     }
@@ -101,7 +102,7 @@ impl Record {
         )?;
         let mut lanes = Vec::with_capacity(self.table.entries.len());
         for entry in &self.table.entries {
-            let dtype = entry.dtype_with_floats_as(self.float_dtype);
+            let dtype = entry.dtype_with_floats_as(self.options.float_dtype);
             entry
                 .check_cast(dtype)
                 .map_err(|error| error.within(&entry.key))?;

@@ -123,6 +123,15 @@ pub fn did_you_mean<'a>(wanted: &str, names: impl IntoIterator<Item = &'a str>) 
     }
 }
 
+/// The items without repeats, in order of first appearance.
+pub fn distinct<T: std::hash::Hash + Eq + Clone>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = foldhash::HashSet::default();
+    items
+        .into_iter()
+        .filter(|item| seen.insert(item.clone()))
+        .collect()
+}
+
 /// Groups items by key, in order of first appearance.
 pub fn group_by<K: std::hash::Hash + Eq, T>(
     items: impl IntoIterator<Item = T>,

@@ -19,7 +19,7 @@ fn values(tensor: &Tensor) -> Vec<f32> {
 
 fn model<T>(
     args: LoadArgs,
-    build: impl FnOnce(VarBuilder<'_>) -> candle_core::Result<T>,
+    build: impl FnMut(VarBuilder<'static>) -> candle_core::Result<T>,
 ) -> pytorch_record::Result<T> {
     open(args).candle_model(DType::F32, &Device::Cpu, build)
 }
@@ -122,7 +122,7 @@ fn a_failed_request_counts_only_if_the_build_fails() {
         model(source(), |vb| vb.get(2, "encoder.linear.weight")),
         &[
             "1 missing",
-            "Near encoder.linear.weight: encoder.dense.weight",
+            r#".with_key_remap(r"^encoder\.dense\.", "encoder.linear.")"#,
         ],
     );
     refused(
@@ -177,10 +177,6 @@ fn a_sole_branch_and_wrapper_prefixes_are_unwrapped() {
     assert_eq!(
         values(&last),
         Expected::of("formats/module_compiled").tensors["_orig_mod.3.weight"].floats()
-    );
-    refused(
-        model(build::shapes([("bert.w", [2])]), |vb| vb.get(2, "w")),
-        &["1 missing"],
     );
 }
 

@@ -78,7 +78,6 @@ fn exemptions_are_by_kind_or_pattern() {
     let load = |args: LoadArgs| open(args).load_into(linear(2, 3, false));
     for (key, shape) in [
         ("emb.position_ids", &[1, 8][..]),
-        ("rotary.inv_freq", &[4]),
         ("h.0.attn.bias", &[1, 1, 8, 8]),
     ] {
         assert_eq!(

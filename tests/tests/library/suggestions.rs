@@ -80,7 +80,7 @@ fn solve(pairs: &[Pair], name: &str) -> (Report, usize) {
     let source = build::shapes(pairs.iter().map(|(key, _, shape)| (key, shape)));
     let (report, found) = converted(
         source.clone(),
-        build::shapes(pairs.iter().map(|(_, key, shape)| (key, shape))),
+        build::other_shapes(pairs.iter().map(|(_, key, shape)| (key, shape))),
     );
     let stored = read_all(source).unwrap();
     let filled: Vec<_> = pairs
@@ -171,7 +171,7 @@ fn keys_are_escaped_in_rules() {
 #[test]
 fn a_split_a_transpose_and_a_tie_are_suggested() {
     let source = build::shapes([
-        ("attn.qkv.weight", vec![8, 4]),
+        ("attn.in_proj_weight", vec![8, 4]),
         ("mlp.c_fc.weight", vec![4, 6]),
         ("mlp.c_fc.bias", vec![6]),
         ("wte.weight", vec![9, 4]),
@@ -187,7 +187,7 @@ fn a_split_a_transpose_and_a_tie_are_suggested() {
         ("tokens.weight", vec![9, 4]),
         ("lm_head.weight", vec![9, 4]),
     ]);
-    let (_, found) = converted(source, build::shapes(wanted));
+    let (_, found) = converted(source, build::other_shapes(wanted));
     assert_eq!(
         [&found["mha.query.weight"], &found["mha.value.weight"]],
         [
@@ -204,10 +204,13 @@ fn a_split_a_transpose_and_a_tie_are_suggested() {
 
 #[test]
 fn a_fused_weight_that_may_go_head_by_head_is_not_split() {
-    let target = build::shapes(["q", "k", "v"].map(|name| (format!("attn.{name}.weight"), [4, 4])));
+    let target =
+        build::other_shapes(["q", "k", "v"].map(|name| (format!("attn.{name}.weight"), [4, 4])));
     for key in [
         "attention.query_key_value.weight",
-        "attention.linear_qkv.weight",
+        "attention.qkv.weight",
+        "attention.in_proj.weight",
+        "attn.c_attn.weight",
     ] {
         let (report, found) = converted(build::shapes([(key, [12, 4])]), target.clone());
         assert_eq!(found.len(), 1);
@@ -225,15 +228,14 @@ fn a_fused_weight_splits_in_the_order_of_its_name() {
 }
 
 #[test]
-fn a_weight_in_parts_is_explained_and_not_renamed() {
-    let source = build::shapes([
-        ("fc.weight_orig", vec![2, 3]),
-        ("fc.weight_u", vec![2]),
-        ("fc.weight_v", vec![3]),
-    ]);
+fn a_weight_in_unknown_parts_is_explained_and_not_renamed() {
+    let source = build::shapes([("fc.parametrizations.weight.original", [2, 3])]);
     let (report, _) = converted(source, build::shapes([("fc.weight", [2, 3])]));
     assert_eq!(report.suggestions, Vec::<String>::new());
-    assert_mentions(&report.to_string(), &["spectral norm"]);
+    assert_mentions(
+        &report.to_string(),
+        &["a parametrization; remove it in Python"],
+    );
 }
 
 #[test]

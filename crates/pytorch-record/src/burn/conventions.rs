@@ -1,8 +1,6 @@
 //! How PyTorch spells the parameters of Burn's layers: one table.
 
-use smallvec::SmallVec;
-
-use crate::plan::{Caveat, Spelling};
+use crate::plan::Dialect;
 
 use Torch::{Attention, Direction, Gate, Leaf, Name, Norm, Role, Transform};
 
@@ -87,7 +85,6 @@ const TABLE: &[(&[&str], &str, Torch)] = &[
     ),
 ];
 
-const MOST_SPELLINGS: usize = 64;
 const NORMS: &[&str] = &[
     "BatchNorm",
     "LayerNorm",
@@ -97,22 +94,25 @@ const NORMS: &[&str] = &[
 ];
 const ATTENTIONS: &[&str] = &["MultiHeadAttention", "CrossAttention"];
 const BIDIRECTIONAL: &[&str] = &["BiLstm", "BiGru", "BiRnn"];
-const RECURRENT: &[&str] = &["Lstm", "Gru", "Rnn", "BiLstm", "BiGru", "BiRnn"];
+pub const RECURRENT: &[&str] = &["Lstm", "Gru", "Rnn", "BiLstm", "BiGru", "BiRnn"];
 const ENCODER_LAYER: &str = "TransformerEncoderLayer";
 const DECODER_LAYER: &str = "TransformerDecoderLayer";
-pub const TRANSFORMER_LAYERS: &[&str] = &[ENCODER_LAYER, DECODER_LAYER];
+const TRANSFORMER_LAYERS: &[&str] = &[ENCODER_LAYER, DECODER_LAYER];
 
-/// The weight that PyTorch stores as `[out, in]`.
-pub const LINEAR_WEIGHT: (&str, &str) = ("Linear", "weight");
 /// Layers whose parameters PyTorch gives the shape of all the normalized dimensions.
 pub const FLATTENING: &[&str] = &["LayerNorm", "RmsNorm"];
-/// What `affine=False` leaves out.
-pub const DEFAULTS: &[(&str, &str, f32)] =
-    &[("BatchNorm", "gamma", 1.0), ("BatchNorm", "beta", 0.0)];
 pub const ROTARY: &str = "RotaryEncoding";
+/// Parameters that a layer's config may leave out.
+pub const OPTIONAL: [&str; 3] = ["bias", "beta", "gamma"];
+
+pub static DIALECT: Dialect = Dialect {
+    telltale: "pwff.",
+    norm_advice: "Burn's pre-norm layers do not run their norms in the order of their numbers. Rename to \
+                  PyTorch's norm1 (before attention), norm2 and norm3, which go to the right places.",
+};
 
 #[derive(Clone, Copy)]
-enum Torch {
+pub enum Torch {
     /// Another name for a parameter.
     Leaf(&'static str),
     /// Another name for a child, or none.
@@ -133,221 +133,30 @@ enum Torch {
     Direction(&'static str),
 }
 
-/// A field of a container, on the way to a parameter.
-pub struct Step {
-    container: Container,
-    pub field: String,
-    /// For a transformer layer.
-    pub norm_first: Option<bool>,
-    rows: SmallVec<[Torch; 2]>,
+/// Which of PyTorch's norms a transformer layer's numbered ones are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NormOrder {
+    ByNumber,
+    /// As in Burn's pre-norm layers.
+    Shifted,
+    /// The layer is Burn's, and hides its `norm_first`.
+    Unknown,
+    /// The layer is the user's, and may run either way.
+    NoConvention,
 }
 
-#[derive(PartialEq)]
-enum Container {
-    Struct(String),
-    Enum,
-    List,
-    Other,
-}
-
-/// A key in the making.
-#[derive(Clone, Default)]
-struct Partial {
-    path: String,
-    prefix: &'static str,
-    transform: &'static str,
-    /// The number of a recurrent layer that PyTorch keeps in one module with the others.
-    layer: Option<String>,
-    direction: &'static str,
-    is_recurrent: bool,
-    spelling: Spelling,
-}
-
-impl Step {
-    /// Takes what a `ModuleVisitor` is told.
-    pub fn new(field: &str, container: &str) -> Self {
-        let container = match container.strip_prefix("Struct:") {
-            Some(layer) => Container::Struct(layer.into()),
-            None if container.starts_with("Enum:") => Container::Enum,
-            None if matches!(container, "Vec" | "Array") => Container::List,
-            None => Container::Other,
-        };
-        let mut step = Self {
-            container,
-            field: field.into(),
-            norm_first: None,
-            rows: SmallVec::new(),
-        };
-        step.rows = TABLE
-            .iter()
-            .filter(|row| row.1 == field && row.0.contains(&step.layer()))
-            .map(|row| row.2)
-            .collect();
-        step
-    }
-
-    pub fn layer(&self) -> &str {
-        if let Container::Struct(layer) = &self.container {
-            layer
-        } else {
-            ""
-        }
-    }
-
-    fn rows(&self) -> impl Iterator<Item = Torch> {
-        self.rows.iter().copied()
-    }
-}
-
-/// Every key that can name the parameter at the end of `steps`. The first keeps Burn's structure, but for PyTorch's leaf
-/// names and recurrent layers.
-pub fn spellings(steps: &[Step]) -> Vec<Spelling> {
-    let mut partials = vec![Partial {
-        path: String::with_capacity(64),
-        ..Partial::default()
-    }];
-    for (number, step) in steps.iter().enumerate() {
-        if partials.len() > MOST_SPELLINGS {
-            // Each enum on the way doubles them. Keep the two that treat all alike.
-            partials.drain(1..partials.len() - 1);
-        }
-        let holds_recurrent = steps
-            .get(number + 1)
-            .is_some_and(|next| RECURRENT.contains(&next.layer()));
-        if step.container != Container::Enum && !holds_recurrent && step.rows().next().is_none() {
-            partials
-                .iter_mut()
-                .for_each(|partial| *partial = std::mem::take(partial).named(&step.field));
-        } else {
-            partials = partials
-                .into_iter()
-                .flat_map(|partial| partial.take(step, holds_recurrent))
-                .collect();
-        }
-    }
-    partials.into_iter().flat_map(Partial::finish).collect()
-}
-
-/// The first spelling with PyTorch's names for the fields whose own mislead, if there are any.
-pub fn meaning(steps: &[Step]) -> Option<String> {
-    let misleads = |row: &Torch| matches!(row, Role(_) | Norm { .. });
-    let take = |partial: Partial, step: &Step| match step
-        .rows()
-        .find(|row| misleads(row) || matches!(row, Leaf(_)))
-    {
-        Some(Norm { .. }) if step.norm_first.is_none() => partial.named(&step.field),
-        Some(row) => partial.following(row, step),
-        None if step.container == Container::Enum => partial,
-        None => partial.named(&step.field),
+pub fn rows(layer: &str, field: &str) -> impl Iterator<Item = Torch> {
+    let applies = move |(layers, name, _): &&(&[&str], &str, Torch)| {
+        *name == field && layers.contains(&layer)
     };
-    steps
-        .iter()
-        .flat_map(Step::rows)
-        .any(|row| misleads(&row))
-        .then(|| steps.iter().fold(Partial::default(), take).path)
+    TABLE.iter().filter(applies).map(|&(_, _, torch)| torch)
 }
 
-impl Partial {
-    /// The ways to go on, the preferred one first.
-    fn take(self, step: &Step, holds_recurrent: bool) -> Vec<Self> {
-        let mut own = self.clone().named(&step.field);
-        own.spelling.has_own_names = true;
-        if step.rows().any(|row| matches!(row, Norm { .. })) && step.norm_first == Some(true) {
-            own.spelling.caveat = Caveat::MisleadingNumber;
-        }
-        match step.container {
-            Container::Enum => return vec![self, own],
-            Container::List if holds_recurrent => {
-                return vec![
-                    Self {
-                        layer: Some(step.field.clone()),
-                        ..self
-                    },
-                    own,
-                ];
-            }
-            _ => {}
-        }
-        // A recurrent parameter is named wholly in one style.
-        let is_in_torch_style = self.is_recurrent || self.layer.is_some();
-        let mut ways = Vec::new();
-        for row in step.rows() {
-            match row {
-                Transform(_) if !self.is_recurrent => {}
-                Gate(..) | Transform(_) | Direction(_) if is_in_torch_style => {
-                    return vec![self.following(row, step)];
-                }
-                Leaf(_) | Gate(..) | Direction(_) => return vec![self.following(row, step), own],
-                _ => ways.push(self.clone().following(row, step)),
-            }
-        }
-        [own].into_iter().chain(ways).collect()
+/// What `affine=False` leaves out.
+pub fn default_value(layer: &str, field: &str) -> Option<f32> {
+    match (layer, field) {
+        ("BatchNorm", "gamma") => Some(1.0),
+        ("BatchNorm", "beta") => Some(0.0),
+        _ => None,
     }
-
-    fn following(mut self, row: Torch, step: &Step) -> Self {
-        match row {
-            Leaf(name) | Name(name) | Role(name) => return self.named(name),
-            Norm { post, pre } => {
-                self.spelling.caveat = if step.norm_first.is_none() {
-                    Caveat::UnknownNormOrder
-                } else {
-                    Caveat::None
-                };
-                return self.named(if step.norm_first == Some(true) {
-                    pre
-                } else {
-                    post
-                });
-            }
-            Attention(prefix, part) => {
-                (self.prefix, self.spelling.part) = (prefix, part.map(|part| (part, 3)))
-            }
-            Gate(part, parts) => {
-                (self.is_recurrent, self.spelling.part) =
-                    (true, (parts > 1).then_some((part, parts)))
-            }
-            Transform(suffix) => self.transform = suffix,
-            Direction(suffix) => (self.is_recurrent, self.direction) = (true, suffix),
-        }
-        self
-    }
-
-    fn named(mut self, name: &str) -> Self {
-        if !self.path.is_empty() && !name.is_empty() {
-            self.path.push('.');
-        }
-        self.path.push_str(std::mem::take(&mut self.prefix));
-        self.path.push_str(name);
-        self
-    }
-
-    /// A recurrent layer that stands alone is layer 0, or a cell, which has no number.
-    fn finish(self) -> impl Iterator<Item = Spelling> {
-        let keys: SmallVec<[String; 2]> = match (self.is_recurrent, &self.layer) {
-            (false, None) => smallvec::smallvec![self.path],
-            (_, Some(layer)) => {
-                smallvec::smallvec![format!(
-                    "{}{}_l{layer}{}",
-                    self.path, self.transform, self.direction
-                )]
-            }
-            (true, None) => ["_l0", ""]
-                .map(|layer| [&self.path, self.transform, layer, self.direction].concat())
-                .into(),
-        };
-        let spell = move |(number, key)| Spelling {
-            key,
-            has_own_names: self.spelling.has_own_names || number > 0,
-            ..self.spelling
-        };
-        keys.into_iter().enumerate().map(spell)
-    }
-}
-
-pub fn path(steps: &[Step]) -> String {
-    steps
-        .iter()
-        .map(|step| step.field.as_str())
-        .collect::<Vec<_>>()
-        .join(".")
 }

@@ -11,6 +11,7 @@ use memmap2::Mmap;
 
 use crate::error::{Result, io_error};
 use crate::io::Input;
+use crate::read::Request;
 use crate::record::Record;
 use crate::tensor::{DType, Tensor};
 
@@ -33,7 +34,7 @@ impl Record {
     /// weights change under the model, which is undefined behaviour, or the process dies of `SIGBUS`. `torch.save` to the
     /// same path does exactly that; replacing the file by a rename is safe.
     pub unsafe fn load_into_mapped<M: Module>(&self, module: M) -> Result<M> {
-        self.load(module, Some(Mappings(HashMap::default())))
+        super::load(&self.0, module, Some(Mappings(HashMap::default())))
     }
 }
 
@@ -56,13 +57,21 @@ fn locate(tensor: &Tensor, dtype: DType) -> Option<(&Arc<Input>, &File, usize)> 
         .then_some((&blob.input, file, start))
 }
 
-impl Mappings {
-    pub fn can_map(&self, tensor: &Tensor, dtype: DType) -> bool {
-        locate(tensor, dtype).is_some()
+/// Turns a request for a stored matrix's transpose into one for the matrix, and tells if it did.
+pub fn swap_to_map(request: &mut Request) -> bool {
+    let transposed = request.tensor.transpose();
+    let is_worth_it = transposed.shape().len() == 2
+        && !request.tensor.layout.is_contiguous()
+        && locate(&transposed, request.dtype).is_some();
+    if is_worth_it {
+        request.tensor = transposed;
     }
+    is_worth_it
+}
 
-    pub fn bytes(&mut self, tensor: &Tensor, dtype: DType) -> Result<Option<Bytes>> {
-        let Some((input, file, start)) = locate(tensor, dtype) else {
+impl Mappings {
+    pub fn bytes(&mut self, Request { tensor, dtype, .. }: &Request) -> Result<Option<Bytes>> {
+        let Some((input, file, start)) = locate(tensor, *dtype) else {
             return Ok(None);
         };
         let mapping = match self.0.entry(Arc::as_ptr(input).addr()) {

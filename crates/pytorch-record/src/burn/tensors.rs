@@ -1,16 +1,21 @@
 //! Between our buffers and Burn's tensors.
 
-use std::sync::Arc;
+use std::any::Any;
+use std::collections::hash_map::Entry;
+use std::rc::Rc;
 
 use burn::module::{Param, Parameter};
 use burn::tensor::kind::{Basic, Kind as BurnKind};
-use burn::tensor::{BoolStore, Bytes, DType as BurnDType, Device, Tensor, TensorData};
+use burn::tensor::{
+    Bool, BoolStore, Bytes, DType as BurnDType, Device, Float, Int, Tensor, TensorData,
+};
 
 use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
 use crate::error::{Result, bail, error};
-use crate::io::Blob;
+use crate::opened::RecordTensor;
 use crate::read::Buffer;
-use crate::record::RecordTensor;
+use crate::read::Request;
+use crate::read::deliver::Sink;
 use crate::tensor::{DType, Kind};
 
 const DTYPES: [(DType, BurnDType); 14] = [
@@ -37,6 +42,57 @@ pub struct Defaults {
     pub int: DType,
 }
 
+/// A tensor on its device, as a vector of some kind, since ranks are known only while mapping.
+pub type Flat = Rc<dyn Any>;
+
+/// A module's devices, as the place where its tensors go.
+pub struct Devices<'a> {
+    devices: &'a [Defaults],
+    /// By device and dtype.
+    dtypes: foldhash::HashMap<(usize, DType), BurnDType>,
+}
+
+impl<'a> Devices<'a> {
+    /// Fails if a device lacks a dtype that is asked of it.
+    pub fn for_requests(devices: &'a [Defaults], requests: &[Request]) -> Result<Self> {
+        let mut dtypes = foldhash::HashMap::default();
+        for request in requests {
+            if let Entry::Vacant(place) = dtypes.entry((request.device, request.dtype)) {
+                let dtype = to_burn(request.dtype, &devices[request.device].device);
+                place.insert(dtype.map_err(|error| error.within(&request.key))?);
+            }
+        }
+        Ok(Self { devices, dtypes })
+    }
+
+    pub fn flat(&self, request: &Request, bytes: Bytes) -> Flat {
+        let device = &self.devices[request.device].device;
+        let dtype = self.dtypes[&(request.device, request.dtype)];
+        let shape = &[request.tensor.count()];
+        match request.dtype.kind() {
+            Kind::Float => Rc::new(upload::<1, Float>(bytes, shape, dtype, device)),
+            Kind::Bool => Rc::new(upload::<1, Bool>(bytes, shape, dtype, device)),
+            _ => Rc::new(upload::<1, Int>(bytes, shape, dtype, device)),
+        }
+    }
+}
+
+impl Sink for Devices<'_> {
+    type Tensor = Flat;
+
+    fn upload(&self, request: &Request, buffer: Buffer) -> Result<Flat> {
+        Ok(self.flat(request, into_bytes(buffer)))
+    }
+
+    /// A device may only have queued the uploads, which would keep every buffer alive.
+    fn flush(&self) -> Result<()> {
+        let failed = |cause| error!(Device, "the upload failed: {cause}").caused_by(cause);
+        self.devices
+            .iter()
+            .try_for_each(|known| known.device.sync().map_err(failed))
+    }
+}
+
 impl Defaults {
     pub fn of(device: &Device) -> Self {
         let settings = device.settings();
@@ -61,7 +117,7 @@ fn from_burn(dtype: BurnDType) -> DType {
         .map_or(other, |pair| pair.0)
 }
 
-pub fn to_burn(dtype: DType, device: &Device) -> Result<BurnDType> {
+fn to_burn(dtype: DType, device: &Device) -> Result<BurnDType> {
     let found = DTYPES
         .iter()
         .find(|pair| pair.0 == dtype)
@@ -76,7 +132,7 @@ pub fn to_burn(dtype: DType, device: &Device) -> Result<BurnDType> {
     })
 }
 
-pub fn into_bytes(buffer: Buffer) -> Bytes {
+fn into_bytes(buffer: Buffer) -> Bytes {
     match buffer {
         Buffer::One(vec) => Bytes::from_elems(vec),
         Buffer::Two(vec) => Bytes::from_elems(vec),
@@ -85,7 +141,7 @@ pub fn into_bytes(buffer: Buffer) -> Bytes {
     }
 }
 
-pub fn upload<const D: usize, K: Basic>(
+fn upload<const D: usize, K: Basic>(
     bytes: Bytes,
     shape: &[usize],
     dtype: BurnDType,
@@ -123,18 +179,13 @@ impl<const D: usize, K: Basic> AnyTensor for Tensor<D, K> {
         let dtype = from_burn(self.dtype());
         let data = self
             .try_to_data()
-            .map_err(|error| error!(Io, "cannot read the tensor from its device: {error}"))?;
+            .map_err(|error| error!(Device, "cannot read the tensor from its device: {error}"))?;
         let data = match data.dtype() {
             BurnDType::QFloat(_) => TensorData::new(data.iter::<f32>().collect(), self.dims()),
             BurnDType::Bool(_) => data.convert_dtype(BurnDType::U8),
             _ => data,
         };
-        crate::tensor::Tensor::from_blob(
-            Blob::memory(Arc::new(data.as_bytes().to_vec())),
-            dtype,
-            &self.dims(),
-        )
-        .map(Values)
+        crate::tensor::Tensor::from_bytes(data.as_bytes().to_vec(), dtype, &self.dims()).map(Values)
     }
 }
 
@@ -154,7 +205,7 @@ impl<const D: usize, K: Basic> FrameworkTensor for Tensor<D, K> {
     fn from_record(tensor: RecordTensor<'_>, device: &Device) -> Result<Self> {
         let defaults = Defaults::of(device);
         let dtype = match K::KIND {
-            BurnKind::Float => tensor.record.float_dtype.unwrap_or(defaults.float),
+            BurnKind::Float => tensor.source.options.float_dtype.unwrap_or(defaults.float),
             BurnKind::Int => defaults.int,
             BurnKind::Bool => DType::Bool,
         };
@@ -162,7 +213,7 @@ impl<const D: usize, K: Basic> FrameworkTensor for Tensor<D, K> {
             bail!(
                 Cast,
                 "{}: {} holds {}, not floats; ask for an Int or Bool tensor",
-                tensor.record.name,
+                tensor.source.name,
                 tensor.key(),
                 tensor.dtype()
             );
@@ -184,7 +235,7 @@ fn read_as<const D: usize, K: Basic>(
         bail!(
             Misfit,
             "{}: {} is {:?}, not of rank {D}",
-            tensor.record.name,
+            tensor.source.name,
             tensor.key(),
             tensor.shape()
         );

@@ -1,15 +1,14 @@
 //! Between our buffers and Candle's tensors.
 
-use std::sync::Arc;
-
 use candle_core::{DType as CandleDType, Device, DeviceLocation, Tensor, WithDType};
 use half::{bf16, f16};
 
 use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
 use crate::error::{Error, Result, error};
-use crate::io::Blob;
+use crate::opened::RecordTensor;
 use crate::read::Buffer;
-use crate::record::RecordTensor;
+use crate::read::Request;
+use crate::read::deliver::Sink;
 use crate::rewrite::Entry;
 use crate::tensor::{DType, Kind};
 
@@ -26,11 +25,44 @@ macro_rules! for_element_type {
     };
 }
 
+/// The devices that tensors are wanted on, by their numbers.
+#[derive(Clone, Default)]
+pub struct Devices(pub Vec<Device>);
+
+impl Devices {
+    pub fn number(&mut self, device: &Device) -> usize {
+        self.0
+            .iter()
+            .position(|known| known.same_device(device))
+            .unwrap_or_else(|| {
+                self.0.push(device.clone());
+                self.0.len() - 1
+            })
+    }
+}
+
+impl Sink for Devices {
+    type Tensor = Tensor;
+
+    fn upload(&self, request: &Request, buffer: Buffer) -> Result<Tensor> {
+        upload(
+            buffer,
+            request.dtype,
+            request.tensor.shape(),
+            &self.0[request.device],
+        )
+    }
+}
+
 pub fn from_candle(dtype: CandleDType) -> Result<DType> {
     dtype
         .as_str()
         .parse()
         .map_err(|_| error!(Cast, "Candle's {dtype:?} is not supported"))
+}
+
+pub fn to_candle(dtype: DType) -> Option<CandleDType> {
+    for_element_type!(dtype, T => Some(T::DTYPE), None)
 }
 
 /// The dtype that an entry takes in Candle, which indexes with nothing narrower than these.
@@ -50,17 +82,37 @@ pub fn dtype_for(entry: &Entry, float: Option<DType>) -> DType {
 }
 
 pub fn upload(buffer: Buffer, dtype: DType, shape: &[usize], device: &Device) -> Result<Tensor> {
-    for_element_type!(dtype, T => Tensor::from_vec(buffer.into_vec::<T>(), shape, device).map_err(candle_error), Err(error!(Cast, "Candle cannot hold {dtype}")))
+    for_element_type!(dtype, T => Tensor::from_vec(buffer.into_vec::<T>(), shape, device).map_err(device_error), Err(error!(Cast, "Candle cannot hold {dtype}")))
 }
 
-pub fn candle_error(error: candle_core::Error) -> Error {
-    // Candle appends a backtrace when RUST_BACKTRACE is set.
-    let error = if let candle_core::Error::WithBacktrace { inner, .. } = error {
-        *inner
-    } else {
-        error
-    };
-    error!(Misfit, "Candle: {error}")
+pub fn device_error(cause: candle_core::Error) -> Error {
+    error!(Device, "Candle: {}", without_backtrace(&cause)).caused_by(cause)
+}
+
+/// An error that a model's builder returned.
+pub fn builder_error(cause: candle_core::Error) -> Error {
+    use candle_core::Error::{Context, Cuda, Metal, WithBacktrace, WithPath};
+    let mut root = &cause;
+    while let Context { inner, .. } | WithPath { inner, .. } | WithBacktrace { inner, .. } = root {
+        root = inner;
+    }
+    match root {
+        Cuda(_) | Metal(_) => device_error(cause),
+        _ => error!(
+            Model,
+            "the model's builder failed: {}",
+            without_backtrace(&cause)
+        )
+        .caused_by(cause),
+    }
+}
+
+/// Candle appends one when `RUST_BACKTRACE` is set.
+fn without_backtrace(error: &candle_core::Error) -> &candle_core::Error {
+    match error {
+        candle_core::Error::WithBacktrace { inner, .. } => inner,
+        other => other,
+    }
 }
 
 pub fn device_name(device: &Device) -> String {
@@ -92,9 +144,8 @@ impl AnyTensor for Tensor {
             .filter(|dtype| !dtype.is_float8())
             .unwrap_or(DType::F32);
         let bytes = for_element_type!(dtype, T => bytes::<T>(self), bytes::<f32>(self))
-            .map_err(candle_error)?;
-        crate::tensor::Tensor::from_blob(Blob::memory(Arc::new(bytes)), dtype, self.dims())
-            .map(Values)
+            .map_err(device_error)?;
+        crate::tensor::Tensor::from_bytes(bytes, dtype, self.dims()).map(Values)
     }
 }
 
@@ -102,7 +153,7 @@ impl FrameworkTensor for Tensor {
     type Device = Device;
 
     fn from_record(tensor: RecordTensor<'_>, device: &Device) -> Result<Self> {
-        let dtype = dtype_for(tensor.entry, tensor.record.float_dtype);
+        let dtype = dtype_for(tensor.entry, tensor.source.options.float_dtype);
         upload(tensor.read(dtype)?, dtype, tensor.shape(), device)
     }
 

@@ -8,10 +8,6 @@ use crate::text::number;
 
 /// An explanation must leave less than this share of the error.
 const LEFT_OVER: f64 = 0.02;
-const EXACT: Tolerance = Tolerance {
-    relative: 0.0,
-    absolute: 0.0,
-};
 
 pub fn measure(actual: &Tensor, expected: &Tensor) -> Result<Comparison> {
     Ok(compare(
@@ -19,7 +15,7 @@ pub fn measure(actual: &Tensor, expected: &Tensor) -> Result<Comparison> {
             key: "the activation",
             actual,
             expected,
-            tolerance: EXACT,
+            tolerance: Tolerance::EXACT,
         }],
         true,
         None,

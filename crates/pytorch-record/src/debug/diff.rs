@@ -3,9 +3,11 @@
 use serde::Serialize;
 
 use crate::error::{Result, bail};
+use crate::opened::Opened;
 use crate::read::compare::{Pair, Tolerance, Worst, comparable, compare};
-use crate::record::{Record, TensorInfo};
 use crate::report::page::{Cell, Page, Render, display_as_page};
+use crate::rewrite::Entry;
+use crate::tensor::TensorInfo;
 use crate::text;
 
 /// How close values must be: `|a - b| <= absolute + relative * |b|`.
@@ -49,75 +51,76 @@ pub struct Difference {
     pub worst: Option<Worst>,
 }
 
-impl Record {
-    /// Compares this record, A, with `other`, B, in bounded memory. NaN equals NaN.
-    pub fn diff(&self, other: &Record, tolerances: Tolerances) -> Result<Diff> {
-        if [tolerances.relative, tolerances.absolute]
-            .into_iter()
-            .flatten()
-            .any(|tolerance| tolerance.is_nan() || tolerance < 0.0)
-        {
+impl Tolerances {
+    fn check(self) -> Result<()> {
+        let mut given = [self.relative, self.absolute].into_iter().flatten();
+        if given.any(|tolerance| tolerance.is_nan() || tolerance < 0.0) {
             bail!(Usage, "a tolerance must be zero or more");
         }
-        let info = |entry: &crate::rewrite::Entry| TensorInfo::new(&entry.key, &entry.tensor);
-        let unmeasured = |a, b| Difference {
-            a,
-            b,
-            compared: 0,
-            outside: 0,
-            worst: None,
+        Ok(())
+    }
+
+    /// `None` if their values cannot be compared.
+    fn pair<'a>(self, a: &'a Entry, b: &'a Entry) -> Option<Pair<'a>> {
+        let (actual, expected) = (&a.tensor, &b.tensor);
+        if actual.shape() != expected.shape() || !comparable(actual.dtype, expected.dtype) {
+            return None;
+        }
+        let default = Tolerance::for_dtypes(actual.dtype, expected.dtype);
+        let tolerance = Tolerance {
+            relative: self.relative.unwrap_or(default.relative),
+            absolute: self.absolute.unwrap_or(default.absolute),
         };
-        let (mut differences, mut pairs, mut rows) = (Vec::new(), Vec::new(), Vec::new());
-        for entry in &self.table.entries {
-            let (actual, twin) = (&entry.tensor, other.table.get(&entry.key));
-            if let Some(expected) = twin.map(|twin| &twin.tensor).filter(|twin| {
-                twin.shape() == actual.shape() && comparable(actual.dtype, twin.dtype)
-            }) {
-                let default = Tolerance::for_dtypes(actual.dtype, expected.dtype);
-                let tolerance = Tolerance {
-                    relative: tolerances.relative.unwrap_or(default.relative),
-                    absolute: tolerances.absolute.unwrap_or(default.absolute),
-                };
-                pairs.push(Pair {
-                    key: &entry.key,
-                    actual,
-                    expected,
-                    tolerance,
-                });
-                rows.push(differences.len());
-            }
-            differences.push(unmeasured(Some(info(entry)), twin.map(info)));
-        }
-        self.admit(pairs.iter().map(|pair| (pair.key, pair.actual)))
-            .map_err(|error| self.error(error))?;
-        other
-            .admit(pairs.iter().map(|pair| (pair.key, pair.expected)))
-            .map_err(|error| other.error(error))?;
-        let comparisons = compare(&pairs, false, self.progress.as_ref())
-            .map_err(|error| error.within(format_args!("{} or {}", self.name, other.name)))?;
-        for (row, found) in rows.into_iter().zip(comparisons) {
-            let difference = &mut differences[row];
-            (difference.compared, difference.outside, difference.worst) =
-                (found.count, found.outside, found.worst);
-        }
-        differences.retain(|difference| difference.outside > 0 || difference.a != difference.b);
-        let same = self.table.entries.len() - differences.len();
-        let only_in_b = other
-            .table
-            .entries
-            .iter()
-            .filter(|entry| self.table.get(&entry.key).is_none());
-        differences.extend(only_in_b.map(|entry| unmeasured(None, Some(info(entry)))));
-        Ok(Diff {
-            a: self.name.clone(),
-            b: other.name.clone(),
-            same,
-            differences,
+        Some(Pair {
+            key: &a.key,
+            actual,
+            expected,
+            tolerance,
         })
     }
 }
 
 impl Diff {
+    pub(crate) fn of(a: &Opened, b: &Opened, tolerances: Tolerances) -> Result<Self> {
+        tolerances.check()?;
+        let mut differences = Vec::new();
+        let (mut pairs, mut row_of_pair) = (Vec::new(), Vec::new());
+        for entry in &a.table.entries {
+            let twin = b.table.get(&entry.key);
+            if let Some(pair) = twin.and_then(|twin| tolerances.pair(entry, twin)) {
+                pairs.push(pair);
+                row_of_pair.push(differences.len());
+            }
+            differences.push(Difference::unmeasured(Some(entry), twin));
+        }
+        a.admit(pairs.iter().map(|pair| (pair.key, pair.actual)))
+            .map_err(|error| a.error(error))?;
+        b.admit(pairs.iter().map(|pair| (pair.key, pair.expected)))
+            .map_err(|error| b.error(error))?;
+        let comparisons = compare(&pairs, false, a.options.progress.as_ref())
+            .map_err(|error| error.within(format_args!("{} or {}", a.name, b.name)))?;
+        for (row, comparison) in row_of_pair.into_iter().zip(comparisons) {
+            let difference = &mut differences[row];
+            difference.compared = comparison.count;
+            difference.outside = comparison.outside;
+            difference.worst = comparison.worst;
+        }
+        differences.retain(|difference| difference.outside > 0 || difference.a != difference.b);
+        let same = a.table.entries.len() - differences.len();
+        let only_in_b = b
+            .table
+            .entries
+            .iter()
+            .filter(|entry| a.table.get(&entry.key).is_none());
+        differences.extend(only_in_b.map(|entry| Difference::unmeasured(None, Some(entry))));
+        Ok(Self {
+            a: a.name.clone(),
+            b: b.name.clone(),
+            same,
+            differences,
+        })
+    }
+
     /// Whether nothing differs.
     pub fn is_same(&self) -> bool {
         self.differences.is_empty()
@@ -125,6 +128,17 @@ impl Diff {
 }
 
 impl Difference {
+    fn unmeasured(a: Option<&Entry>, b: Option<&Entry>) -> Self {
+        let [a, b] = [a, b].map(|entry| entry.map(|entry| entry.tensor.info(&entry.key)));
+        Self {
+            a,
+            b,
+            compared: 0,
+            outside: 0,
+            worst: None,
+        }
+    }
+
     fn row(&self) -> Vec<Cell> {
         let side = |tensor: &Option<TensorInfo>| {
             tensor.as_ref().map_or(Cell::bad("absent"), |tensor| {

@@ -8,9 +8,10 @@ use serde_pickle::Value as Plain;
 use crate::error::Result;
 use crate::format::values::key_name;
 use crate::key::Key;
+use crate::opened::{Opened, RecordTensor};
 use crate::read::stats::Stats;
-use crate::record::{Record, TensorInfo};
 use crate::report::page::{Cell, Page, Render, display_as_page};
+use crate::tensor::{Tensor, TensorInfo};
 use crate::text;
 
 /// With more plain values than this, each list and dict shows only its first entries.
@@ -60,54 +61,49 @@ pub struct Inspected {
     pub problem: Option<String>,
 }
 
-impl Record {
-    /// Lists the record. With `stats`, it reads every tensor to summarize it, in bounded memory.
-    pub fn inspect(&self, stats: bool) -> Result<Inspection> {
-        let entries = &self.table.entries;
+impl Inspection {
+    pub(crate) fn of(source: &Opened, with_stats: bool) -> Result<Self> {
+        let entries = &source.table.entries;
         let readable: Vec<_> = entries
             .iter()
-            .filter(|entry| stats && entry.tensor.problem().is_none())
+            .filter(|entry| with_stats && entry.tensor.problem().is_none())
             .collect();
-        let mut summaries = self.stats(&readable)?.into_iter();
-        let inspected = |tensor: crate::RecordTensor<'_>| {
+        let mut summaries = source.stats(&readable)?.into_iter();
+        let inspected = |tensor: RecordTensor<'_>| {
             let problem = tensor.entry.tensor.problem().map(ToString::to_string);
-            let stats = if problem.is_none() {
-                summaries.next()
-            } else {
-                None
-            };
             Inspected {
-                tensor: TensorInfo::new(tensor.key(), &tensor.entry.tensor),
+                tensor: tensor.entry.tensor.info(tensor.key()),
                 device: tensor.device().map(String::from),
-                stats,
+                stats: if problem.is_none() {
+                    summaries.next()
+                } else {
+                    None
+                },
                 problem,
             }
         };
         let mut seen = HashSet::default();
-        let distinct: Vec<_> = entries
-            .iter()
-            .map(|entry| &entry.tensor)
-            .filter(|tensor| seen.insert(tensor.identity()))
-            .collect();
-        let total = |size: fn(&crate::tensor::Tensor) -> usize| {
+        let mut distinct: Vec<_> = entries.iter().map(|entry| &entry.tensor).collect();
+        distinct.retain(|tensor| seen.insert(tensor.identity()));
+        let total = |size: fn(&Tensor) -> usize| {
             distinct
                 .iter()
-                .fold(0u64, |sum, tensor| sum.saturating_add(size(tensor) as u64))
+                .map(|tensor| size(tensor) as u64)
+                .fold(0, u64::saturating_add)
         };
-        let by_storage = text::group_by(entries, |entry| entry.tensor.identity().array)
-            .into_iter()
-            .filter(|group| group.len() > 1);
-        let values = self
-            .plain_value("", usize::MAX, MOST_VALUES)
-            .or_else(|_| self.plain_value("", ABRIDGED_ENTRIES, MOST_VALUES));
-        Ok(Inspection {
-            source: self.name.clone(),
-            format: self.format.clone(),
-            file_bytes: self.size,
-            parameters: total(|tensor| tensor.count()),
-            bytes: total(|tensor| tensor.byte_len()),
-            tensors: self.tensors().map(inspected).collect(),
-            shared_storages: by_storage
+        let by_storage = text::group_by(entries, |entry| entry.tensor.identity().array);
+        let shared = by_storage.into_iter().filter(|group| group.len() > 1);
+        let whole_values = source.plain_value("", usize::MAX, MOST_VALUES);
+        let values =
+            whole_values.or_else(|_| source.plain_value("", ABRIDGED_ENTRIES, MOST_VALUES));
+        Ok(Self {
+            source: source.name.clone(),
+            format: source.format.clone(),
+            file_bytes: source.size,
+            parameters: total(Tensor::count),
+            bytes: total(Tensor::byte_len),
+            tensors: source.tensors().map(inspected).collect(),
+            shared_storages: shared
                 .map(|group| group.iter().map(|entry| entry.key.to_string()).collect())
                 .collect(),
             values_problem: values.as_ref().err().map(ToString::to_string),
@@ -173,7 +169,7 @@ impl Render for Inspection {
                 .map(Cell::bad)
                 .or(inspected.stats.as_ref().map(Stats::cell));
             [
-                &inspected.tensor.cells()[..],
+                &Cell::of_tensor(&inspected.tensor)[..],
                 &[
                     inspected.device.as_deref().unwrap_or_default().into(),
                     values.unwrap_or_default(),

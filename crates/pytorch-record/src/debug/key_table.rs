@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 
-use crate::record::{Record, TensorInfo};
+use crate::opened::Opened;
 use crate::report::page::{Cell, Page};
-use crate::rewrite::{Entry, Step};
+use crate::rewrite::{Compiled, Entry, Step};
+use crate::tensor::TensorInfo;
 use crate::text;
 
 /// What became of one of the source's tensors: a row of the debug print, as data.
@@ -43,201 +44,202 @@ pub struct RuleCount {
     pub rounds: Vec<usize>,
 }
 
-impl Record {
-    /// What became of each of the source's tensors, in the file's order.
-    pub fn trails(&self) -> Vec<Trail> {
-        let mut trails: Vec<_> = self
-            .remapper
-            .stored
-            .iter()
-            .map(|stored| Trail {
-                stored: TensorInfo::new(&stored.key, &stored.tensor),
-                device: stored.device.as_deref().map(String::from),
-                outcomes: Vec::new(),
-            })
-            .collect();
-        let kept = self.table.entries.iter().map(|entry| (entry, None));
-        for (entry, removed_by) in kept.chain(
-            self.table
-                .removed
-                .iter()
-                .map(|(entry, step)| (entry, Some(*step))),
-        ) {
-            let outcome = Outcome::new(entry, removed_by);
-            for &origin in &entry.origins {
-                if trails[origin].outcomes.last() != Some(&outcome) {
-                    trails[origin].outcomes.push(outcome.clone());
-                }
+/// A rule's line in the debug print and in the log.
+struct RuleRow {
+    name: String,
+    rule: String,
+    result: String,
+    matched_nothing: bool,
+}
+
+pub fn trails(source: &Opened) -> Vec<Trail> {
+    let mut trails = Vec::with_capacity(source.rewriter.stored.len());
+    for stored in &source.rewriter.stored {
+        trails.push(Trail {
+            stored: stored.tensor.info(&stored.key),
+            device: stored.device.as_deref().map(String::from),
+            outcomes: Vec::new(),
+        });
+    }
+    let kept = source.table.entries.iter().map(|entry| (entry, None));
+    let removed = source
+        .table
+        .removed
+        .iter()
+        .map(|removed| (&removed.entry, Some(removed.by)));
+    for (entry, removed_by) in kept.chain(removed) {
+        let outcome = Outcome::new(entry, removed_by);
+        for &origin in &entry.origins {
+            if trails[origin].outcomes.last() != Some(&outcome) {
+                trails[origin].outcomes.push(outcome.clone());
             }
         }
-        trails
     }
+    trails
+}
 
-    /// How many keys each rule changed.
-    pub fn rule_counts(&self) -> Vec<RuleCount> {
-        let count = |(number, compiled): (usize, &crate::rewrite::Compiled)| RuleCount {
-            rule: compiled.rule.to_string(),
-            rounds: self.table.counts.get(number).cloned().unwrap_or_default(),
+pub fn rule_counts(source: &Opened) -> Vec<RuleCount> {
+    let count = |(number, compiled): (usize, &Compiled)| RuleCount {
+        rule: compiled.rule.to_string(),
+        rounds: source.table.counts.get(number).cloned().unwrap_or_default(),
+    };
+    source
+        .rewriter
+        .rules
+        .iter()
+        .enumerate()
+        .map(count)
+        .collect()
+}
+
+/// With `summarize`, this reads the tensors.
+pub fn page(source: &Opened, summarize: bool) -> Page {
+    let summary = |key: &str| {
+        let entry = source.table.get(key).filter(|_| summarize);
+        match entry.map(|entry| source.stats(&[entry])) {
+            Some(Ok(stats)) => stats[0].cell(),
+            Some(Err(error)) => Cell::bad(error),
+            None => Cell::default(),
+        }
+    };
+    let mut page = Page::default();
+    page.line(heading(source));
+    page.table(
+        &[
+            "KEY", "SHAPE", "DTYPE", "DEVICE", "→", "KEY", "SHAPE", "DTYPE", "BY", "VALUES",
+        ],
+        trails(source).iter().flat_map(|trail| trail.rows(summary)),
+    );
+    let cells = |row: RuleRow| {
+        let result = if row.matched_nothing {
+            Cell::warning(row.result)
+        } else {
+            row.result.into()
         };
-        self.remapper.rules.iter().enumerate().map(count).collect()
+        vec![row.name.into(), row.rule.into(), result]
+    };
+    page.table(&[], rule_rows(source).map(cells));
+    page
+}
+
+pub fn log_rules(source: &Opened) {
+    if !log::log_enabled!(target: "pytorch_record", log::Level::Warn) {
+        return;
+    }
+    for RuleRow {
+        name,
+        rule,
+        result,
+        matched_nothing,
+    } in rule_rows(source)
+    {
+        let level = if matched_nothing {
+            log::Level::Warn
+        } else {
+            log::Level::Info
+        };
+        let line = format!("{}: {name} ({rule}): {result}", source.name);
+        log::log!(target: "pytorch_record", level, "{}", text::escape(&line));
+    }
+}
+
+impl Trail {
+    /// One for each outcome. Only the first names the stored tensor.
+    fn rows(&self, summary: impl Fn(&str) -> Cell) -> Vec<Vec<Cell>> {
+        let after = |outcome: &Outcome| match &outcome.tensor {
+            Some(tensor) => [
+                &Cell::of_tensor(tensor)[..],
+                &[outcome.by().into(), summary(&tensor.key)],
+            ]
+            .concat(),
+            None => vec![
+                Cell::warning("(dropped)"),
+                Cell::default(),
+                Cell::default(),
+                outcome.by().into(),
+            ],
+        };
+        let mut halves: Vec<_> = self.outcomes.iter().map(after).collect();
+        if halves.is_empty() {
+            halves.push(vec![Cell::dim("(not selected)")]);
+        }
+        let mut before = Cell::of_tensor(&self.stored).to_vec();
+        before.push(self.device.as_deref().unwrap_or_default().into());
+        let mut rows = Vec::new();
+        for after in halves {
+            rows.push([&before[..], &[Cell::dim("→")], &after].concat());
+            before.fill(Cell::default());
+        }
+        rows
     }
 }
 
 impl Outcome {
     fn new(entry: &Entry, removed_by: Option<Step>) -> Self {
-        let steps: Vec<_> = entry.steps.iter().copied().chain(removed_by).collect();
-        let mut rules: Vec<_> = steps
-            .iter()
-            .filter_map(|step| {
-                if let Step::Rule(rule) = step {
-                    Some(*rule as usize + 1)
-                } else {
-                    None
-                }
-            })
-            .collect();
-        rules.sort_unstable();
-        let tensor = removed_by
-            .is_none()
-            .then(|| TensorInfo::new(&entry.key, &entry.tensor));
-        Self {
-            tensor,
-            rules,
-            is_scaled: steps.contains(&Step::Scale),
-            is_adapted: steps.contains(&Step::Lora),
+        let mut outcome = Self {
+            tensor: removed_by.is_none().then(|| entry.tensor.info(&entry.key)),
+            rules: Vec::new(),
+            is_scaled: false,
+            is_adapted: false,
+        };
+        for step in entry.steps.iter().copied().chain(removed_by) {
+            match step {
+                Step::Rule(position) => outcome.rules.push(position as usize + 1),
+                Step::Scale => outcome.is_scaled = true,
+                Step::Lora => outcome.is_adapted = true,
+            }
         }
+        outcome.rules.sort_unstable();
+        outcome
     }
 
     fn by(&self) -> String {
-        let rules = format!(
-            "rule{} {}",
-            if self.rules.len() == 1 { "" } else { "s" },
-            text::join(&self.rules, ", ")
-        );
-        let parts = [
-            (self.is_scaled, "FP8 scale"),
-            (self.is_adapted, "LoRA"),
-            (!self.rules.is_empty(), &rules),
+        let rules = match &self.rules[..] {
+            [] => None,
+            [only] => Some(format!("rule {only}")),
+            several => Some(format!("rules {}", text::join(several, ", "))),
+        };
+        let causes = [
+            self.is_scaled.then_some("FP8 scale"),
+            self.is_adapted.then_some("LoRA"),
+            rules.as_deref(),
         ];
-        text::join(parts.iter().filter(|part| part.0).map(|part| part.1), ", ")
+        text::join(causes.into_iter().flatten(), ", ")
     }
 }
 
-fn heading(record: &Record) -> Cell {
-    let tensors = match record.remapper.own().len() {
+fn heading(source: &Opened) -> Cell {
+    let Opened {
+        name, format, size, ..
+    } = source;
+    let tensors = match source.rewriter.own().len() {
         0 => "no tensors".into(),
         count => text::count(count, "tensor"),
     };
     Cell::strong(format!(
-        "{}: {}, {tensors}, {}",
-        record.name,
-        record.format,
-        text::byte_size(record.size)
+        "{name}: {format}, {tensors}, {}",
+        text::byte_size(*size)
     ))
 }
 
-/// With `summarize`, this reads the tensors.
-pub fn page(record: &Record, summarize: bool) -> Page {
-    let summary = |key: &str| match record
-        .table
-        .get(key)
-        .filter(|_| summarize)
-        .map(|entry| record.stats(&[entry]))
-    {
-        Some(Ok(stats)) => stats[0].cell(),
-        Some(Err(error)) => Cell::bad(error),
-        None => Cell::default(),
-    };
-    let mut rows = Vec::new();
-    for trail in record.trails() {
-        let mut before = [
-            trail.stored.cells().to_vec(),
-            vec![trail.device.unwrap_or_default().into()],
-        ]
-        .concat();
-        let mut row = |after: Vec<Cell>| {
-            rows.push(
-                [
-                    std::mem::replace(&mut before, vec![Cell::default(); 4]),
-                    vec![Cell::dim("→")],
-                    after,
-                ]
-                .concat(),
-            )
+fn rule_rows(source: &Opened) -> impl Iterator<Item = RuleRow> {
+    let applied = source.table.counts.len();
+    let row = move |(number, RuleCount { rule, rounds }): (usize, RuleCount)| {
+        let in_round = |(&count, round)| format!("{} in round {round}", text::count(count, "key"));
+        let result = match rounds[..] {
+            _ if number == applied => "failed".into(),
+            _ if number > applied => "not reached".into(),
+            [] => "for the model".into(),
+            [0] => "matched nothing".into(),
+            [count] => text::count(count, "key"),
+            _ => text::join(rounds.iter().zip(1usize..).map(in_round), ", "),
         };
-        if trail.outcomes.is_empty() {
-            row(vec![Cell::dim("(not selected)")]);
+        RuleRow {
+            name: format!("rule {}", number + 1),
+            rule,
+            result,
+            matched_nothing: rounds == [0],
         }
-        for outcome in trail.outcomes {
-            row(match &outcome.tensor {
-                Some(tensor) => [
-                    &tensor.cells()[..],
-                    &[outcome.by().into(), summary(&tensor.key)],
-                ]
-                .concat(),
-                None => vec![
-                    Cell::warning("(dropped)"),
-                    Cell::default(),
-                    Cell::default(),
-                    outcome.by().into(),
-                ],
-            });
-        }
-    }
-    let mut page = Page::default();
-    page.line(heading(record));
-    page.table(
-        &[
-            "KEY", "SHAPE", "DTYPE", "DEVICE", "→", "KEY", "SHAPE", "DTYPE", "BY", "VALUES",
-        ],
-        rows,
-    );
-    page.table(
-        &[],
-        rule_rows(record).map(|(name, rule, result, is_idle)| {
-            vec![
-                name.into(),
-                rule.into(),
-                if is_idle {
-                    Cell::warning(result)
-                } else {
-                    result.into()
-                },
-            ]
-        }),
-    );
-    page
-}
-
-pub fn log_rules(record: &Record) {
-    if log::log_enabled!(log::Level::Warn) {
-        for (name, rule, result, is_idle) in rule_rows(record) {
-            let line = format!("{}: {name} ({rule}): {result}", record.name);
-            log::log!(target: "pytorch_record", if is_idle { log::Level::Warn } else { log::Level::Info }, "{}", text::escape(&line));
-        }
-    }
-}
-
-/// Each rule's number, text and result, and whether it matched nothing.
-fn rule_rows(record: &Record) -> impl Iterator<Item = (String, String, String, bool)> {
-    record
-        .rule_counts()
-        .into_iter()
-        .enumerate()
-        .map(|(number, RuleCount { rule, rounds })| {
-            let result = match rounds[..] {
-                _ if number == record.table.counts.len() => "failed".into(),
-                _ if number > record.table.counts.len() => "not reached".into(),
-                [] => "for the model".into(),
-                [0] => "matched nothing".into(),
-                [count] => text::count(count, "key"),
-                _ => text::join(
-                    rounds.iter().zip(1..).map(|(&count, round)| {
-                        format!("{} in round {round}", text::count(count, "key"))
-                    }),
-                    ", ",
-                ),
-            };
-            (format!("rule {}", number + 1), rule, result, rounds == [0])
-        })
+    };
+    rule_counts(source).into_iter().enumerate().map(row)
 }

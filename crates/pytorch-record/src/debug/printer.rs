@@ -1,13 +1,10 @@
 //! Printing any tensor.
 
 use crate::error::{Error, Result};
+use crate::opened::RecordTensor;
 use crate::read::stats::summarize;
-use crate::record::RecordTensor;
 use crate::report::page::{Cell, Output, Page};
 use crate::tensor::{DType, Tensor};
-
-/// Torch's threshold.
-pub(super) const DEFAULT_LIMIT: usize = 1000;
 
 /// A tensor that can be printed: a record's, Burn's or Candle's.
 pub trait AnyTensor {
@@ -94,7 +91,7 @@ impl Printer {
         let lines = super::values::lines(
             description.label(),
             &tensor.values()?.0,
-            self.limit.unwrap_or(DEFAULT_LIMIT),
+            self.limit.unwrap_or(super::values::DEFAULT_LIMIT),
         )?;
         let mut page = self.heading(description, Cell::default());
         lines.into_iter().for_each(|line| page.line(line));
@@ -149,8 +146,8 @@ impl Description {
 }
 
 impl RecordTensor<'_> {
-    /// Reads it as a Burn or Candle tensor. Floats and integers take the types that a load would give them; Candle's floats
-    /// keep their own.
+    /// Reads it as a Burn or Candle tensor. Floats and integers take the types that a load would
+    /// give them; Candle's floats keep their own.
     pub fn to_tensor<T: FrameworkTensor>(&self, device: &T::Device) -> Result<T> {
         T::from_record(*self, device)
     }
@@ -167,8 +164,8 @@ impl AnyTensor for RecordTensor<'_> {
     }
 
     fn values(&self) -> Result<Values> {
-        let in_source = |error: Error| self.record.error(error);
-        self.record
+        let in_source = |error: Error| self.source.error(error);
+        self.source
             .admit([(self.key(), &self.entry.tensor)])
             .map_err(in_source)?;
         Ok(Values(self.entry.tensor.clone()))

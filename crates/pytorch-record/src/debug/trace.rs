@@ -9,9 +9,9 @@ use super::cause::{likely_cause, measure};
 use super::printer::FrameworkTensor;
 use crate::args::LoadArgs;
 use crate::error::{Result, bail, error};
+use crate::opened::{self, Attempt, Opened, RecordTensor};
 use crate::read::compare::comparable;
 use crate::read::lock;
-use crate::record::{Record, RecordTensor};
 use crate::report::page::{Cell, Page, Render, display_as_page};
 use crate::tensor::DType;
 use crate::text;
@@ -23,7 +23,7 @@ const VERSION: u32 = 1;
 /// [`Trace::SCRIPT`] records it. The default trace is switched off: its checks cost nothing and compare nothing.
 #[derive(Debug, Default)]
 pub struct Trace {
-    record: Option<Record>,
+    record: Option<Opened>,
     is_isolating: bool,
     tolerance: Option<f64>,
     progress: Mutex<Progress>,
@@ -73,7 +73,10 @@ impl Trace {
 
     /// Opens a recorded trace.
     pub fn open(source: impl Into<LoadArgs>) -> Result<Self> {
-        let (record, outcome) = Record::open(source.into())?;
+        let Attempt {
+            source: record,
+            outcome,
+        } = opened::open(source.into())?;
         match outcome.map(|()| record.value::<u32>("pytorch_record_trace"))? {
             Ok(VERSION) => Ok(Self {
                 record: Some(record),
@@ -251,7 +254,7 @@ impl Trace {
     }
 }
 
-fn find<'a>(record: &'a Record, name: &str, call: &str) -> Result<RecordTensor<'a>> {
+fn find<'a>(record: &'a Opened, name: &str, call: &str) -> Result<RecordTensor<'a>> {
     let outputs = || {
         record
             .table

@@ -4,6 +4,8 @@ use crate::error::Result;
 use crate::read::{Buffer, Reader, cast};
 use crate::tensor::{DType, Kind, Tensor};
 
+/// Torch's threshold.
+pub const DEFAULT_LIMIT: usize = 1000;
 /// Elements kept at each end of an elided dimension.
 const EDGE: usize = 3;
 const LINE_WIDTH: usize = 80;
@@ -59,7 +61,7 @@ fn edge(shape: &[usize], limit: usize) -> usize {
             .map(|&len| len.min(2 * edge))
             .product::<usize>()
     };
-    let allowed = if limit >= super::printer::DEFAULT_LIMIT {
+    let allowed = if limit >= DEFAULT_LIMIT {
         limit.max(MOST_EDGE_ELEMENTS)
     } else {
         limit

@@ -56,6 +56,16 @@ pub struct Nesting {
     open: fn(&Blob, Self) -> Result<Checkpoint>,
 }
 
+impl Values {
+    /// An entry of a safetensors file's metadata.
+    pub fn metadata(&self, name: &str) -> Option<&str> {
+        match self {
+            Self::Metadata(metadata) => metadata.get(name).map(String::as_str),
+            _ => None,
+        }
+    }
+}
+
 impl Stored {
     /// The key of a tensor that is a file's whole content.
     pub const ROOT: &str = "tensor";

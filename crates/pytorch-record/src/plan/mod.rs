@@ -1,161 +1,177 @@
-//! A record against the names and shapes that a target wants. Nothing here reads tensor data or names a framework.
+//! A table of keys against what a target wants. The result is a [`Plan`]: typed data that a report
+//! renders and a load runs. Nothing here names a framework, and only `unused` looks at values.
 
-mod fit;
-pub mod hazards;
-mod readings;
-mod unused;
+mod binding;
+mod copies;
+mod fault;
+mod hazards;
+mod orientation;
+mod reading;
+mod search;
+mod target;
+pub mod unused;
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
-use crate::report::Report;
-pub use fit::{Fill, Plan, Scope, fit};
-pub use readings::Reading;
-pub use unused::is_exempt;
+pub use binding::{Binding, Match, Step, bind, find};
+pub use fault::{Choice, Fault, FaultKind};
+pub use reading::Reading;
+pub use target::{Caveat, Dialect, Matrix, Orientation, Part, Slot, Spelling, Target, TargetKind};
 
-use crate::record::Record;
-use crate::rewrite::{Action, Compiled, Rule};
-use crate::tensor::{DType, Dims};
+use crate::rewrite::{Entry, Rewriter, Statement, Table};
 
-/// What is to be filled.
 #[derive(Default)]
-pub struct Target {
-    /// `the model`, or a file's name.
-    pub name: String,
-    pub slots: Vec<Slot>,
-    /// Keys that an optional parameter would take if the model had it.
-    pub absent: Vec<String>,
-    /// The path of a rotary encoding that pairs neighbours, if it holds one.
-    pub rotary: Option<String>,
-    /// Whether it computes with its parameters, so that weight norm can be folded.
-    pub is_model: bool,
-}
-
-/// One parameter.
-#[derive(Clone)]
-pub struct Slot {
-    pub path: String,
-    /// The keys that can fill it. Suggestions aim for the first, or for the last that is PyTorch's throughout.
-    pub spellings: Vec<Spelling>,
-    /// In PyTorch's layout.
-    pub shape: Dims,
-    pub dtype: DType,
-    pub is_linear: bool,
-    /// Whether any shape with as many elements will do.
-    pub flattens: bool,
-    /// Its value in a norm that was saved without scale and shift.
-    pub default: Option<f32>,
-    /// Slots with one id hold one tensor.
-    pub id: Option<u64>,
-    /// The key that names its role as PyTorch would, where its own name misleads.
-    pub meaning: Option<String>,
-}
-
-#[derive(Clone, Default)]
-pub struct Spelling {
-    pub key: String,
-    /// Which of how many equal parts along dimension 0.
-    pub part: Option<(usize, usize)>,
-    pub caveat: Caveat,
-    /// Whether it has the model's name for something that PyTorch names otherwise.
-    pub has_own_names: bool,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum Caveat {
-    #[default]
-    None,
-    /// Right only if the layer is post-norm, which is not known.
-    UnknownNormOrder,
-    /// The number in this name is not the one that PyTorch gives the same role.
-    MisleadingNumber,
-}
-
-/// A question that only the user can answer, with the rules for each answer.
-#[derive(Clone)]
-pub struct Choice {
-    pub question: String,
-    pub answers: Vec<Vec<Rule>>,
-}
-
-/// The reading of a record that fits a target, or else the one that comes closest.
-pub struct Checked<'a> {
-    pub reading: Reading<'a>,
-    pub plan: Plan,
-    /// Other branches that do as well.
+pub struct Plan {
+    pub reading: Reading,
+    /// For each slot, the key that was found for it, whether or not that fits.
+    pub matches: Vec<Option<Match>>,
+    /// For each slot, what fills it.
+    pub bindings: Vec<Option<Binding>>,
+    pub faults: Vec<Fault>,
+    /// The slots and the entries behind the faults of these two kinds.
+    pub missing: Vec<usize>,
+    pub unused: Vec<usize>,
+    /// Slots that may keep their initial values.
+    pub left_alone: Vec<usize>,
+    pub ignored: Vec<unused::Ignored>,
+    /// Other branches that hold a set of the same weights.
     pub rivals: Vec<String>,
+    pub choices: Vec<Choice>,
+    pub advice: Vec<String>,
 }
 
-impl Slot {
-    pub fn new(key: &str, shape: &[usize], dtype: DType) -> Self {
-        let spellings = vec![Spelling {
-            key: key.into(),
-            ..Spelling::default()
-        }];
-        Self {
-            path: key.into(),
-            spellings,
-            shape: shape.into(),
-            dtype,
-            is_linear: false,
-            flattens: false,
-            default: None,
-            id: None,
-            meaning: None,
+/// What is fitted to what.
+#[derive(Clone, Copy)]
+pub struct Fitting<'a> {
+    pub rewriter: &'a Rewriter,
+    pub table: &'a Table,
+    pub target: &'a Target,
+}
+
+/// A slot with the entry that was found for it.
+#[derive(Clone, Copy)]
+struct Found<'a> {
+    /// The slot's.
+    number: usize,
+    slot: &'a Slot,
+    spelling: &'a Spelling,
+    entry: &'a Entry,
+}
+
+impl Plan {
+    /// The plan for the reading of a source that fits, or else for the one that comes closest.
+    /// `table` is the source as it is.
+    pub fn new(rewriter: &Rewriter, table: &Arc<Table>, target: &Target) -> Self {
+        let as_it_is = Self::for_reading(rewriter, Reading::of(table.clone()), target);
+        if as_it_is.keys_fit() {
+            return as_it_is;
         }
+        search::closest(rewriter, target, as_it_is)
     }
-}
 
-impl Record {
-    /// Checks the record against another checkpoint's keys and shapes, as if that were the model. No values are read.
-    pub fn check_against(&self, other: &Record) -> Report {
-        let slot = |entry: &crate::rewrite::Entry| Slot {
-            is_linear: entry.tensor.shape().len() == 2 && entry.key.ends_with("weight"),
-            ..Slot::new(&entry.key, entry.tensor.shape(), entry.tensor.dtype)
+    pub fn for_reading(rewriter: &Rewriter, reading: Reading, target: &Target) -> Self {
+        let table = reading.table.clone();
+        let fitting = Fitting {
+            rewriter,
+            table: &table,
+            target,
         };
-        let is_needed = |entry: &&crate::rewrite::Entry| {
-            self.table.get(&entry.key).is_some()
-                || !unused::is_inert(&entry.key, entry.tensor.shape())
-        };
-        let target = Target {
-            name: other.name.clone(),
-            slots: other
-                .table
-                .entries
+        let mut plan = Self {
+            reading,
+            matches: target
+                .slots
                 .iter()
-                .filter(is_needed)
-                .map(slot)
+                .map(|slot| find(&table, slot, target.kind))
                 .collect(),
-            ..Target::default()
+            ..Self::default()
         };
-        Report::new(self, &target, &self.check_target(&target))
+        let is_reversed = orientation::settle(fitting, &mut plan);
+        binding::bind_all(fitting, &is_reversed, &mut plan);
+        plan.account_for_slots(fitting);
+        if !target.is_cut_short {
+            unused::account_for_entries(fitting, &mut plan);
+        }
+        if plan.faults.is_empty() && plan.bindings.iter().all(Option::is_none) {
+            let note = if target.slots.is_empty() {
+                "it has no parameters"
+            } else {
+                "every parameter is missing"
+            };
+            plan.faults
+                .push(Fault::new(FaultKind::NothingFilled).noting(note));
+        }
+        hazards::find(fitting, &mut plan);
+        plan
     }
 
-    pub(crate) fn check_target(&self, target: &Target) -> Checked<'_> {
-        let as_it_is = Reading {
-            table: Cow::Borrowed(&self.table),
-            ..Reading::default()
-        };
-        let plan = fit(self, &self.table, target, Scope::Whole);
-        let checked = Checked {
-            reading: as_it_is,
-            plan,
-            rivals: Vec::new(),
-        };
-        if checked.plan.keys_fit() {
-            checked
-        } else {
-            readings::search(self, target, checked)
+    /// Whether a load may go ahead.
+    pub fn fits(&self) -> bool {
+        self.faults.is_empty()
+    }
+
+    /// Whether names and shapes agree. Questions and unreadable tensors may remain.
+    pub fn keys_fit(&self) -> bool {
+        use FaultKind::{Missing, NothingFilled, Shape, Unused};
+        self.count(&[Missing, Unused, Shape, NothingFilled]) == 0
+    }
+
+    /// The slots that have a tensor, by their numbers.
+    pub fn bound(&self) -> impl Iterator<Item = (usize, &Binding)> {
+        let numbered = self.bindings.iter().enumerate();
+        numbered.filter_map(|(number, binding)| Some((number, binding.as_ref()?)))
+    }
+
+    pub fn count(&self, kinds: &[FaultKind]) -> usize {
+        self.faults
+            .iter()
+            .filter(|fault| kinds.contains(&fault.kind))
+            .count()
+    }
+
+    fn account_for_slots(
+        &mut self,
+        Fitting {
+            rewriter, target, ..
+        }: Fitting<'_>,
+    ) {
+        for (number, slot) in target.slots.iter().enumerate() {
+            if self.matches[number].is_some() || self.bindings[number].is_some() {
+                continue;
+            }
+            let is_allowed = |name: &str| rewriter.states_of(name, Statement::AllowMissing);
+            if is_allowed(&slot.path) || is_allowed(&slot.spellings[0].key) {
+                self.left_alone.push(number);
+            } else {
+                self.missing.push(number);
+                self.faults
+                    .push(Fault::new(FaultKind::Missing).expecting(slot, &slot.shape));
+            }
         }
     }
+}
 
-    /// The rules of one kind.
-    pub(crate) fn rules_that(
-        &self,
-        is_kind: impl Fn(&Action) -> bool,
-    ) -> impl Iterator<Item = &Compiled> {
-        self.remapper
-            .rules
-            .iter()
-            .filter(move |compiled| is_kind(&compiled.rule.action))
+impl<'a> Fitting<'a> {
+    fn found(self, matches: &[Option<Match>]) -> Vec<Found<'a>> {
+        let found = |(number, found): (usize, &Option<Match>)| {
+            let (slot, found) = (&self.target.slots[number], (*found)?);
+            Some(Found {
+                number,
+                slot,
+                spelling: &slot.spellings[found.spelling],
+                entry: &self.table.entries[found.entry],
+            })
+        };
+        matches.iter().enumerate().filter_map(found).collect()
+    }
+
+    /// A fault for each slot, which the user must clear up.
+    fn unclear(self, doubtful: &[Found<'_>], note: &str) -> Vec<Fault> {
+        let fault = |found: &Found<'_>| {
+            let fault = Fault::about(self.rewriter, found.entry, FaultKind::Unclear);
+            fault
+                .expecting(found.slot, found.entry.tensor.shape())
+                .noting(note)
+        };
+        doubtful.iter().map(fault).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use super::Reader;
 use super::raw::simd::vectorized;
 use super::stats::{largest, sum};
 use super::stream::{Lane, Progress, for_each_window};
@@ -52,6 +53,11 @@ pub struct Worst {
 }
 
 impl Tolerance {
+    pub const EXACT: Self = Self {
+        relative: 0.0,
+        absolute: 0.0,
+    };
+
     /// The defaults of `torch.testing.assert_close`: the looser of the two dtypes'.
     pub fn for_dtypes(a: DType, b: DType) -> Self {
         let of = |dtype: DType| match dtype.component() {
@@ -73,6 +79,43 @@ pub fn comparable(a: DType, b: DType) -> bool {
     let is_real = |dtype: DType| dtype.check_cast(DType::F64).is_ok();
     let is_complex = |dtype: DType| dtype.kind() == Kind::Complex;
     a == b || (is_real(a) && is_real(b)) || (is_complex(a) && is_complex(b))
+}
+
+/// Whether two tensors hold the same numbers. One that cannot be read equals nothing.
+pub fn are_equal(a: &Tensor, b: &Tensor) -> bool {
+    if a.shape() != b.shape()
+        || !comparable(a.dtype, b.dtype)
+        || opening_values(a) != opening_values(b)
+    {
+        return false;
+    }
+    let pair = Pair {
+        key: "",
+        actual: a,
+        expected: b,
+        tolerance: Tolerance::EXACT,
+    };
+    compare(&[pair], false, None).is_ok_and(|found| found[0].outside == 0)
+}
+
+/// The bits of a tensor's first few values as `f64`, which tell most tensors apart. Nothing else
+/// is read, so no CRC is checked.
+pub fn opening_values(tensor: &Tensor) -> Option<Vec<u64>> {
+    const COUNT: usize = 16;
+    let mut values = vec![0u64; tensor.count().min(COUNT)];
+    let glimpse = Tensor {
+        is_share: true,
+        ..tensor.clone()
+    };
+    let read = |reader: &Reader| {
+        reader.context("").read(
+            &glimpse,
+            0,
+            DType::F64,
+            bytemuck::cast_slice_mut(&mut values),
+        )
+    };
+    Reader::run_serially(read).ok().map(|()| values)
 }
 
 /// Compares pairs of equal shape and [`comparable`] dtypes. With `measure`, the errors are summed even where the bytes

@@ -1,10 +1,10 @@
 //! The read routine. A read is cut into cache-sized pieces in the order of the source; each piece is fetched by
 //! position, checksummed, cast, and written to its place in the final buffer.
 
-#[cfg(any(feature = "burn", feature = "candle"))]
-pub mod batch;
 pub mod cast;
 pub mod compare;
+#[cfg(any(feature = "burn", feature = "candle"))]
+pub mod deliver;
 mod evaluate;
 #[allow(unsafe_code)]
 pub mod raw;
@@ -59,10 +59,15 @@ struct Account {
     must_cover: bool,
 }
 
-pub struct Request<'a> {
-    pub key: &'a str,
+/// A whole tensor that is wanted in memory.
+#[derive(Clone)]
+pub struct Request {
+    /// For errors.
+    pub key: Arc<str>,
     pub tensor: Tensor,
     pub dtype: DType,
+    /// Which of the caller's devices it is for.
+    pub device: usize,
 }
 
 /// A reader at work on one key.
@@ -101,25 +106,30 @@ impl Reader {
     }
 
     /// Reads each tensor into a buffer of its own, on all cores.
-    pub fn read_all(&self, requests: &[&Request<'_>]) -> Result<Vec<Buffer>> {
-        let allocate = |request: &&Request<'_>| {
+    pub fn read_all(&self, requests: &[&Request]) -> Result<Vec<Buffer>> {
+        let allocate = |request: &&Request| {
             request.check()?;
             Buffer::new(request.dtype, request.tensor.count())
-                .map_err(|error| error.within(request.key))
+                .map_err(|error| error.within(&request.key))
         };
         let mut buffers = requests.iter().map(allocate).collect::<Result<Vec<_>>>()?;
         let work: usize = buffers
             .iter()
             .map(|buffer| buffer.bytes().len() + TENSOR_OVERHEAD_BYTES)
             .sum();
-        let read = |(Request { key, tensor, dtype }, buffer): (&&Request<'_>, &mut Buffer)| {
+        let read = |(
+            Request {
+                key, tensor, dtype, ..
+            },
+            buffer,
+        ): (&&Request, &mut Buffer)| {
             raw::pages::prepare(buffer.bytes_mut());
             let transfer = Transfer::whole(buffer.bytes_mut(), dtype.size(), &tensor.layout);
             self.context(key)
                 .spread(tensor, *dtype, transfer)
                 .map_err(|error| error.within(key))
         };
-        let read_batch = |(requests, buffers): (&[&Request<'_>], &mut [Buffer])| {
+        let read_batch = |(requests, buffers): (&[&Request], &mut [Buffer])| {
             let are_small = requests.iter().all(|request| request.tensor.is_small());
             input::reading_ahead(are_small, || {
                 requests.iter().zip(buffers).try_for_each(read)
@@ -226,7 +236,11 @@ impl Reader {
     }
 }
 
-impl Request<'_> {
+impl Request {
+    pub fn byte_len(&self) -> usize {
+        self.tensor.count() * self.dtype.size()
+    }
+
     /// The faults that show without reading.
     fn check(&self) -> Result<()> {
         let problem = self
@@ -234,7 +248,7 @@ impl Request<'_> {
             .problem()
             .cloned()
             .or_else(|| self.tensor.dtype.check_cast(self.dtype).err());
-        problem.map_or(Ok(()), |error| Err(error.within(self.key)))
+        problem.map_or(Ok(()), |error| Err(error.within(&self.key)))
     }
 }
 

@@ -5,81 +5,107 @@ use smallvec::{SmallVec, smallvec};
 use crate::key::is_index;
 use crate::text;
 
+/// An index is a whole segment between dots.
+#[derive(PartialEq, Eq, Hash)]
+enum Token<'a> {
+    Text(&'a str),
+    Index,
+    NextCell,
+}
+
+struct Row<'a> {
+    pattern: Vec<Token<'a>>,
+    indices: Indices,
+}
+
+type Indices = SmallVec<[u64; 4]>;
 /// Rows of one pattern, as the values that each of its counters takes. Every combination is a row.
 type Product = SmallVec<[Indices; 2]>;
-type Indices = SmallVec<[u64; 4]>;
 
-/// No segment holds a dot.
-const CELL_END: &str = ".";
+/// More counters than this are not worth the search for their combinations.
+const MOST_INDICES: usize = 16;
 
-/// Each row is a list of cells. An index is a whole dot-separated segment of a cell.
+/// Each row is a list of cells.
 pub fn fold(rows: impl IntoIterator<Item = Vec<String>>) -> Vec<Vec<String>> {
-    let rows: Vec<_> = rows.into_iter().collect();
-    let parsed: Vec<_> = rows.iter().map(|row| parse(row)).collect();
-    let mut folded = Vec::new();
-    for group in text::group_by(&parsed, |(pattern, _)| pattern) {
-        let (pattern, first) = group[0];
-        // Indices that are equal in every row, such as a path's and its key's, are one counter.
-        let twin = |place: usize| {
-            (0..=place).find(|&other| {
-                group
-                    .iter()
-                    .all(|(_, indices)| indices[other] == indices[place])
-            })
+    let cells: Vec<_> = rows.into_iter().collect();
+    let rows: Vec<_> = cells.iter().map(|cells| Row::parse(cells)).collect();
+    let groups = text::group_by(&rows, |row| &row.pattern);
+    groups.iter().flat_map(|alike| fold_alike(alike)).collect()
+}
+
+fn fold_alike(rows: &[&Row<'_>]) -> Vec<Vec<String>> {
+    // Indices that are equal in every row, such as a path's and its key's, are one counter.
+    let mut counter_places: Vec<usize> = Vec::new();
+    let mut counter_of_index = Vec::new();
+    for place in 0..rows[0].indices.len() {
+        let is_twin = |&other: &usize| {
+            rows.iter()
+                .all(|row| row.indices[other] == row.indices[place])
         };
-        let counter_of: Vec<_> = (0..first.len()).filter_map(twin).collect();
-        let counters: Vec<_> = (0..first.len())
-            .filter(|&place| counter_of[place] == place)
-            .collect();
-        let product = |(_, indices): &&(_, Indices)| {
-            counters
+        let twin = counter_places.iter().position(is_twin);
+        counter_of_index.push(twin.unwrap_or(counter_places.len()));
+        counter_places.extend(twin.is_none().then_some(place));
+    }
+    let alone = |row: &&Row<'_>| {
+        counter_places
+            .iter()
+            .map(|&place| smallvec![row.indices[place]])
+            .collect()
+    };
+    let mut products: Vec<Product> = rows.iter().map(alone).collect();
+    for counter in (0..counter_places.len()).rev() {
+        products = merge_along(products, counter);
+    }
+    let spell_row = |product: &Product| {
+        rows[0].spell(
+            counter_of_index
                 .iter()
-                .map(|&place| smallvec![indices[place]])
-                .collect()
+                .map(|&counter| spell(&product[counter])),
+        )
+    };
+    products.iter().map(spell_row).collect()
+}
+
+impl<'a> Row<'a> {
+    fn parse(cells: &'a [String]) -> Self {
+        let mut row = Self {
+            pattern: Vec::with_capacity(24),
+            indices: Indices::new(),
         };
-        let products = (0..counters.len())
-            .rev()
-            .fold(group.iter().map(product).collect(), merge_along);
-        for product in products {
-            let mut sets = counter_of
-                .iter()
-                .map(|place| spell(&product[counters.partition_point(|counter| counter < place)]));
-            let cell = |cell: &[Option<&str>]| {
-                text::join(
-                    cell.iter()
-                        .filter_map(|segment| segment.map(String::from).or_else(|| sets.next())),
-                    ".",
-                )
-            };
-            folded.push(
-                pattern
-                    .split(|segment| *segment == Some(CELL_END))
-                    .map(cell)
-                    .collect(),
-            );
+        for cell in cells {
+            row.pattern.push(Token::NextCell);
+            for segment in cell.split('.') {
+                let prints_back =
+                    is_index(segment) && (segment == "0" || !segment.starts_with('0'));
+                match segment.parse() {
+                    Ok(index) if prints_back && row.indices.len() < MOST_INDICES => {
+                        row.indices.push(index);
+                        row.pattern.push(Token::Index);
+                    }
+                    _ => row.pattern.push(Token::Text(segment)),
+                }
+            }
         }
+        row
     }
-    folded
+
+    /// The cells, with other text for the indices.
+    fn spell(&self, mut indices: impl Iterator<Item = String>) -> Vec<String> {
+        let mut segment = |token: &Token<'_>| match token {
+            Token::Text(text) => text.to_string(),
+            _ => indices.next().unwrap_or_default(),
+        };
+        let cells = self
+            .pattern
+            .split(|token| *token == Token::NextCell)
+            .skip(1);
+        cells
+            .map(|cell| text::join(cell.iter().map(&mut segment), "."))
+            .collect()
+    }
 }
 
-/// A row's segments, with `None` for each index, and the indices.
-fn parse(row: &[String]) -> (Vec<Option<&str>>, Indices) {
-    let (mut pattern, mut indices) = (Vec::with_capacity(24), Indices::new());
-    for segment in row
-        .iter()
-        .flat_map(|cell| [CELL_END].into_iter().chain(cell.split('.')))
-        .skip(1)
-    {
-        let index = segment
-            .parse::<u64>()
-            .ok()
-            .filter(|_| is_index(segment) && (segment == "0" || !segment.starts_with('0')));
-        indices.extend(index);
-        pattern.push(index.is_none().then_some(segment));
-    }
-    (pattern, indices)
-}
-
+/// Joins the products that differ in this counter alone.
 fn merge_along(products: Vec<Product>, counter: usize) -> Vec<Product> {
     let others = |product: &Product| {
         let mut others = product.clone();
@@ -104,14 +130,11 @@ fn merge_along(products: Vec<Product>, counter: usize) -> Vec<Product> {
 }
 
 fn spell(values: &[u64]) -> String {
-    let run = |run: &[u64]| {
-        if let [first, .., last] = run {
-            format!("{first}-{last}")
-        } else {
-            run[0].to_string()
-        }
+    let spell_run = |run: &[u64]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
     };
-    let runs = text::join(values.chunk_by(|a, b| a + 1 == *b).map(run), ",");
+    let runs = text::join(values.chunk_by(|a, b| a + 1 == *b).map(spell_run), ",");
     if values.len() == 1 {
         runs
     } else {

@@ -12,6 +12,7 @@ use unicode_width::UnicodeWidthStr;
 
 use crate::error::{Error, Result, error};
 use crate::read::lock;
+use crate::tensor::TensorInfo;
 use crate::text::{escape, escape_in_strings};
 
 /// A longer cell overflows its column, so that one huge key does not pad every row.
@@ -301,6 +302,15 @@ impl Cell {
 
     pub(crate) fn bad(text: impl Display) -> Self {
         Self::styled(text, AnsiColor::Red.on_default())
+    }
+
+    /// A tensor's key, shape and dtype.
+    pub(crate) fn of_tensor(info: &TensorInfo) -> [Self; 3] {
+        [
+            (&info.key).into(),
+            Self::shape(&info.shape),
+            info.dtype.into(),
+        ]
     }
 
     pub(crate) fn shape(shape: &[usize]) -> Self {

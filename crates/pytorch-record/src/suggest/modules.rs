@@ -2,28 +2,25 @@
 
 use std::hash::BuildHasher;
 
-use foldhash::HashMap;
-
+use super::renames::Move;
 use crate::key::{Key, Numbered};
+use crate::rewrite::Entry;
 use crate::tensor::Dims;
 use crate::text;
 
 /// The ends of keys, by the part they play in their module.
-const LEAVES: &[(Leaf, &[&str])] = &[
+const ENDINGS: &[(Part, &[&str])] = &[
+    (Part::Counter, &[".num_batches_tracked"]),
     (
-        Leaf::Other,
-        &[
-            ".parametrizations.weight.original0",
-            ".weight_g",
-            ".num_batches_tracked",
-        ],
+        Part::Gain,
+        &[".parametrizations.weight.original0", ".weight_g"],
     ),
     (
-        Leaf::Direction,
+        Part::Direction,
         &[".parametrizations.weight.original1", ".weight_v"],
     ),
     (
-        Leaf::Weight,
+        Part::Weight,
         &[
             ".weight",
             ".gamma",
@@ -33,10 +30,10 @@ const LEAVES: &[(Leaf, &[&str])] = &[
             "_proj_weight",
         ],
     ),
-    (Leaf::Bias, &[".bias", ".beta", ".shift", "_proj_bias"]),
-    (Leaf::Mean, &[".running_mean", ".moving_mean", ".mean"]),
+    (Part::Bias, &[".bias", ".beta", ".shift", "_proj_bias"]),
+    (Part::Mean, &[".running_mean", ".moving_mean", ".mean"]),
     (
-        Leaf::Variance,
+        Part::Variance,
         &[".running_var", ".moving_variance", ".var", ".variance"],
     ),
 ];
@@ -53,144 +50,216 @@ const IDIOMS: [(&str, &str); 8] = [
     ("swiglu.linear_outer", "ffn.up"),
 ];
 
+/// A tensor that one side has or wants.
+#[derive(Clone)]
+pub struct Named {
+    pub key: String,
+    pub shape: Dims,
+    /// The key by which to pair it, where its own misleads.
+    pub meaning: Option<String>,
+    pub may_be_transposed: bool,
+}
+
+#[derive(Clone)]
+pub struct Module {
+    pub path: String,
+    /// What it is paired by: its path, or its meaning.
+    pub name: Numbered,
+    /// A number that tells it from its namesakes, and says nothing about their order.
+    pub unranked: Option<u32>,
+    /// Of its main tensor.
+    pub shape: Dims,
+    pub bias_len: Option<usize>,
+    pub may_be_transposed: bool,
+    has_statistics: bool,
+    /// Equal for modules of one kind and shape, transposed or not.
+    pub signature: u64,
+    /// The main tensor comes first. A bare parameter is the weight of a module of its own path.
+    leaves: Vec<Leaf>,
+}
+
+/// Equal for modules of one kind whose names differ only in their numbers.
+#[derive(PartialEq, Eq, Hash)]
+pub struct FamilyKey<'a> {
+    template: &'a str,
+    unranked: Option<u32>,
+    rank: usize,
+    has_statistics: bool,
+}
+
+#[derive(Clone)]
+struct Leaf {
+    part: Part,
+    key: String,
+}
+
+/// The first that a module has is its main tensor.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Leaf {
+enum Part {
     Weight,
     /// Weight norm's, which has the weight's shape.
     Direction,
     Bias,
     Mean,
     Variance,
-    Other,
+    Gain,
+    Counter,
 }
 
-pub struct Named {
-    pub key: String,
-    pub shape: Dims,
-    /// The key by which to pair it, where its own misleads.
-    pub meaning: Option<String>,
-    pub is_linear: bool,
+/// A tensor on its way into a module.
+struct Member<'a> {
+    path: &'a str,
+    part: Part,
+    named: &'a Named,
 }
 
-pub struct Module {
-    pub path: String,
-    /// What it is paired by: its path, or its meaning.
-    pub name: Numbered,
-    /// Of its main tensor.
-    pub shape: Dims,
-    pub bias_len: Option<usize>,
-    pub is_linear: bool,
-    /// Equal for modules of one rank that all have statistics or all lack them.
-    pub kind: (usize, bool),
-    /// Equal for modules of one kind and shape, transposed or not.
-    pub signature: u64,
-    /// The main tensor comes first. A bare parameter is its module's weight, under the module's own path.
-    leaves: Vec<(Leaf, String)>,
+impl Named {
+    pub fn of_entry(entry: &Entry) -> Self {
+        Self {
+            key: entry.key.to_string(),
+            shape: entry.tensor.shape().into(),
+            meaning: None,
+            may_be_transposed: true,
+        }
+    }
 }
 
-fn take_apart(key: &str) -> (&str, Leaf) {
-    let mut ends = LEAVES
-        .iter()
-        .flat_map(|(leaf, ends)| ends.iter().map(move |end| (*leaf, *end)));
-    let found = ends.find_map(|(leaf, end)| {
-        let path = key.strip_suffix(end).or((key == &end[1..]).then_some(""))?;
-        Some((
-            if end.starts_with('_') {
-                key.get(..path.len() + "_proj".len())?
-            } else {
-                path
-            },
-            leaf,
-        ))
+pub fn gather(tensors: &[Named]) -> Vec<Module> {
+    let members = tensors.iter().map(|named| {
+        let (path, part) = take_apart(&named.key);
+        Member { path, part, named }
     });
-    found.unwrap_or((key, Leaf::Weight))
-}
-
-pub fn gather(keys: &[Named]) -> Vec<Module> {
     let mut modules = Vec::new();
-    for mut group in text::group_by(
-        keys.iter().map(|named| (take_apart(&named.key), named)),
-        |((path, _), _)| *path,
-    ) {
-        group.sort_by_key(|((_, leaf), named)| (*leaf, !named.key.ends_with("weight")));
-        let (path, mut previous) = (group[0].0.0, None);
-        // A second tensor in one role, such as a scale beside a weight, stands alone.
-        let (own, apart): (Vec<_>, Vec<_>) = group
-            .into_iter()
-            .map(|((_, leaf), named)| (leaf, named))
-            .partition(|(leaf, _)| previous.replace(*leaf) != Some(*leaf) || *leaf == Leaf::Other);
-        modules.push(Module::new(path, &own));
-        modules.extend(
-            apart
-                .into_iter()
-                .map(|(_, named)| Module::new(&named.key, &[(Leaf::Weight, named)])),
-        );
+    for mut group in text::group_by(members, |member| member.path) {
+        group.sort_by_key(|member| (member.part, !member.named.key.ends_with("weight")));
+        let mut own = Vec::<Member<'_>>::new();
+        let mut loners = Vec::new();
+        for member in group {
+            // A second tensor in one role, such as a scale beside a weight, stands alone.
+            if own.last().is_some_and(|last| last.part == member.part) {
+                loners.push(Member {
+                    path: &member.named.key,
+                    part: Part::Weight,
+                    named: member.named,
+                });
+            } else {
+                own.push(member);
+            }
+        }
+        modules.push(Module::new(&own));
+        modules.extend(loners.into_iter().map(|loner| Module::new(&[loner])));
     }
     modules
 }
 
-impl Module {
-    fn new(path: &str, leaves: &[(Leaf, &Named)]) -> Self {
-        let (main_leaf, main) = leaves[0];
-        let find = |wanted| leaves.iter().skip(1).find(|(leaf, _)| *leaf == wanted);
-        let kind = (main.shape.len(), find(Leaf::Mean).is_some());
-        let mut dims = main.shape.clone();
-        if dims.len() == 2 {
-            dims.sort_unstable();
+/// A key's module, and its part in that.
+fn take_apart(key: &str) -> (&str, Part) {
+    for &(part, endings) in ENDINGS {
+        for ending in endings {
+            match key.strip_suffix(ending) {
+                // `in_proj_weight` is the weight of `in_proj`.
+                Some(start) if ending.starts_with('_') => {
+                    return (&key[..start.len() + "_proj".len()], part);
+                }
+                Some(path) => return (path, part),
+                None if ending.strip_prefix('.') == Some(key) => return ("", part),
+                None => {}
+            }
         }
+    }
+    (key, Part::Weight)
+}
+
+pub fn without_unit_axes(shape: &[usize]) -> Dims {
+    shape.iter().copied().filter(|&dim| dim != 1).collect()
+}
+
+fn signature(shape: &[usize], has_statistics: bool) -> u64 {
+    let mut dims = Dims::from_slice(shape);
+    if dims.len() == 2 {
+        dims.sort_unstable();
+    }
+    foldhash::quality::FixedState::default().hash_one((dims, has_statistics))
+}
+
+impl Module {
+    fn new(members: &[Member<'_>]) -> Self {
+        let Member {
+            path, named: main, ..
+        } = members[0];
+        let find = |part| members[1..].iter().find(|member| member.part == part);
         let mut name = main
             .meaning
             .as_deref()
             .map_or(path, |meaning| take_apart(meaning).0)
             .to_owned();
         // A lone `gamma` or `bias` says more than the path before it.
-        if leaves.len() == 1 && main.key != path && !main.key.ends_with("weight") {
+        if members.len() == 1 && main.key != path && !main.key.ends_with("weight") {
             name = Key(&name).child(Key(&main.key).leaf());
         }
-        for (numbered, worded) in IDIOMS {
-            if name.contains(numbered) {
-                name = name.replace(numbered, worded);
+        for (idiom, reading) in IDIOMS {
+            if name.contains(idiom) {
+                name = name.replace(idiom, reading);
             }
         }
-        let mut leaves: Vec<_> = leaves
+        let mut leaves: Vec<_> = members
             .iter()
-            .map(|(leaf, named)| (*leaf, named.key.clone()))
+            .map(|member| Leaf {
+                part: member.part,
+                key: member.named.key.clone(),
+            })
             .collect();
-        leaves[0].0 = if main_leaf == Leaf::Bias {
-            Leaf::Weight
-        } else {
-            main_leaf
-        };
+        // A bias without a weight may be the other side's bare parameter.
+        if leaves[0].part == Part::Bias {
+            leaves[0].part = Part::Weight;
+        }
+        let has_statistics = find(Part::Mean).is_some();
         Self {
             path: path.into(),
             name: Numbered::new(&name),
+            unranked: None,
             shape: main.shape.clone(),
-            bias_len: find(Leaf::Bias).map(|(_, bias)| bias.shape.iter().product()),
-            is_linear: main.is_linear,
-            kind,
-            signature: foldhash::quality::FixedState::default().hash_one((dims, kind)),
+            bias_len: find(Part::Bias).map(|bias| bias.named.shape.iter().product()),
+            may_be_transposed: main.may_be_transposed,
+            has_statistics,
+            signature: signature(&main.shape, has_statistics),
             leaves,
         }
     }
 
+    /// From here on, it suits modules whose shapes differ from its own in axes of size 1 only.
+    pub fn drop_unit_axes(&mut self) {
+        self.shape = without_unit_axes(&self.shape);
+        self.signature = signature(&self.shape, self.has_statistics);
+        self.may_be_transposed = false;
+    }
+
+    pub fn family_key(&self) -> FamilyKey<'_> {
+        FamilyKey {
+            template: &self.name.template,
+            unranked: self.unranked,
+            rank: self.shape.len(),
+            has_statistics: self.has_statistics,
+        }
+    }
+
     pub fn weight_key(&self) -> &str {
-        &self.leaves[0].1
+        &self.leaves[0].key
+    }
+
+    pub fn parent(&self) -> Key<'_> {
+        Key(&self.path).parent()
     }
 
     pub fn last_name(&self) -> &str {
         Key(&self.path).leaf()
     }
 
-    pub fn is_square(&self) -> bool {
-        matches!(self.shape[..], [rows, columns] if rows == columns)
-    }
-
     /// Its path, standing for `count` modules like it.
     pub fn family_name(&self, count: usize) -> String {
-        if count == 1 {
-            self.path.clone()
-        } else {
-            format!("{} and the {} like it", self.path, count - 1)
+        match count {
+            1 => self.path.clone(),
+            _ => format!("{} and the {} like it", self.path, count - 1),
         }
     }
 
@@ -202,78 +271,73 @@ impl Module {
             .is_none_or(|(own, other)| own == other);
         self.signature == target.signature
             && biases_agree
-            && (self.shape == target.shape || target.is_linear)
+            && (self.shape == target.shape || target.may_be_transposed)
     }
 
-    /// Each key, and what it becomes if this module fills `target`. Keys that the target lacks go along.
-    pub fn moves_to<'a>(&'a self, target: &'a Self) -> impl Iterator<Item = (&'a str, String)> {
-        self.leaves.iter().filter_map(move |(leaf, key)| {
-            let twin = target
-                .leaves
-                .iter()
-                .find(|(other, _)| other == leaf && *leaf != Leaf::Other)
-                .map(|(_, key)| key.clone());
-            let along =
-                || Key(&target.path).child(key[self.path.len()..].trim_start_matches(['.', '_']));
-            Some((
-                key.as_str(),
-                twin.or_else(|| (target.weight_key() != target.path).then(along))?,
-            ))
+    /// What becomes of each key if this module fills `target`. Keys that the target lacks go along.
+    pub fn moves_to<'a>(&'a self, target: &'a Self) -> impl Iterator<Item = Move<'a>> {
+        let is_bare_parameter = target.weight_key() == target.path;
+        self.leaves.iter().filter_map(move |leaf| {
+            let to = match target.leaves.iter().find(|other| other.part == leaf.part) {
+                Some(twin) => twin.key.clone(),
+                None if is_bare_parameter => return None,
+                None => Key(&target.path)
+                    .child(leaf.key[self.path.len()..].trim_start_matches(['.', '_'])),
+            };
+            Some(Move {
+                from: &leaf.key,
+                to,
+            })
         })
     }
 }
 
-/// Burn numbers a transformer layer's norms by their order after the sublayers, so a pre-norm layer's numbers mislead. A
-/// model says which it is; a saved one does not, and then only the source's names can.
-pub fn read_burn_norms(sources: &[Module], targets: &mut [Module]) {
-    let mentions = |words: &[&str]| {
-        let in_block =
-            |module: &&Module| module.shape.len() == 1 && !module.name.numbers.is_empty();
-        sources
-            .iter()
-            .filter(in_block)
-            .filter_map(|module| module.name.template.rsplit(Numbered::HOLE).next())
-            .any(|local| words.iter().any(|word| local.contains(word)))
+/// Modules from lines such as `a.weight 4x3`.
+#[cfg(test)]
+pub fn parse(lines: &[&str]) -> Vec<Module> {
+    let named = |line: &&str| {
+        let (key, shape) = line.split_once(' ').unwrap();
+        let shape = shape.split('x').map(|dim| dim.parse().unwrap()).collect();
+        Named {
+            key: key.into(),
+            shape,
+            meaning: None,
+            may_be_transposed: true,
+        }
     };
-    if sources.iter().any(|module| module.path.contains("pwff.")) {
-        return targets
-            .iter_mut()
-            .filter(|module| module.last_name().starts_with("norm_"))
-            .for_each(|module| module.name = Numbered::new(&module.path));
+    gather(&lines.iter().map(named).collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn moves(source: &[&str], target: &[&str]) -> Vec<String> {
+        let [sources, targets] = [source, target].map(parse);
+        let moves = sources[0].moves_to(&targets[0]);
+        moves
+            .map(|Move { from, to }| format!("{from} {to}"))
+            .collect()
     }
-    let layers = targets
-        .iter()
-        .filter_map(|module| module.path.strip_suffix("pwff.linear_inner"));
-    let mut norms: HashMap<String, usize> = layers.map(|layer| (layer.to_owned(), 2)).collect();
-    targets
-        .iter()
-        .filter_map(|module| module.path.strip_suffix("norm_3"))
-        .for_each(|layer| {
-            norms
-                .get_mut(layer)
-                .into_iter()
-                .for_each(|count| *count = 3)
-        });
-    let (is_pre_norm, is_post_norm) = (
-        mentions(&["input_", "before", "pre_"]),
-        mentions(&["output"]),
-    );
-    for module in targets
-        .iter_mut()
-        .filter(|module| module.name.template.ends_with("norm_\0"))
-    {
-        let Some((layer, count)) = module
-            .path
-            .rsplit_once("norm_")
-            .and_then(|(layer, _)| norms.get_key_value(layer))
-        else {
-            continue;
-        };
-        let number = module.name.numbers[module.name.numbers.len() - 1] as usize;
-        module.name = Numbered::new(&match (is_pre_norm, is_post_norm) {
-            (true, false) => format!("{layer}norm{}", number % count + 1),
-            (false, true) => continue,
-            _ => format!("{layer}norm_{}", "x".repeat(number.min(3))),
-        });
+
+    #[test]
+    fn keys_gather_by_module() {
+        let modules = parse(&[
+            "fc.bias 4",
+            "fc.weight 4x3",
+            "fc.scale 1",
+            "attn.in_proj_weight 9x3",
+        ]);
+        let paths: Vec<_> = modules.iter().map(|module| &module.path).collect();
+        assert_eq!(paths, ["fc", "fc.scale", "attn.in_proj"]);
+        assert_eq!(modules[0].bias_len, Some(4));
+    }
+
+    #[test]
+    fn each_key_takes_the_targets_spelling_or_goes_along() {
+        assert_eq!(
+            moves(&["a.weight 4", "a.bias 4"], &["b.gamma 4"]),
+            ["a.weight b.gamma", "a.bias b.bias"]
+        );
     }
 }

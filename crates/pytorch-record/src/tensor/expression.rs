@@ -32,6 +32,18 @@ pub enum Operation {
         direction: Tensor,
         block: Dims,
     },
+    SpectralNorm(SpectralNorm),
+    /// `value * factor + offset`.
+    Affine {
+        input: Tensor,
+        factor: f64,
+        offset: f64,
+    },
+    /// The product of two tensors of one shape.
+    Masked {
+        values: Tensor,
+        mask: Tensor,
+    },
     LowRank(LowRank),
     Densified {
         indices: SparseIndices,
@@ -89,6 +101,15 @@ pub struct LowRank {
     pub scale: f64,
 }
 
+/// `weight / (left · matrix · right)`: the two vectors estimate its largest singular value.
+pub struct SpectralNorm {
+    pub weight: Tensor,
+    /// The weight with a row for each output.
+    pub matrix: Tensor,
+    pub left: Tensor,
+    pub right: Tensor,
+}
+
 pub enum SparseIndices {
     /// `[sparse dimensions, entries]`.
     Coordinates(Tensor),
@@ -123,6 +144,9 @@ impl Operation {
             Self::WeightNorm {
                 gain, direction, ..
             } => vec![gain, direction],
+            Self::SpectralNorm(norm) => vec![&norm.matrix, &norm.left, &norm.right],
+            Self::Affine { input, .. } => vec![input],
+            Self::Masked { values, mask } => vec![values, mask],
             Self::LowRank(update) => vec![&update.base, &update.left, &update.right],
             Self::Densified { indices, values } => match indices {
                 SparseIndices::Coordinates(coordinates) => vec![coordinates, values],
@@ -168,7 +192,10 @@ impl Derived {
             );
         }
         let is_unrounded = match operation {
-            Operation::LowRank(_) | Operation::WeightNorm { .. } => true,
+            Operation::LowRank(_)
+            | Operation::WeightNorm { .. }
+            | Operation::SpectralNorm(_)
+            | Operation::Affine { .. } => true,
             Operation::Packed(_) | Operation::Tiled(_) | Operation::Agreed { .. } => {
                 below().any(|input| input.is_unrounded)
             }
@@ -245,6 +272,61 @@ impl Tensor {
             block,
         };
         Some(Self::derived(dtype, self.shape(), operation))
+    }
+
+    /// `None` unless the vectors fit this weight, whose outputs lie along `dim`.
+    pub fn over_spectral_norm(&self, dim: usize, left: &Self, right: &Self) -> Option<Self> {
+        let outputs = self.shape()[dim];
+        let inputs = self.count().checked_div(outputs)?;
+        if left.shape() != [outputs] || right.shape() != [inputs] || !self.dtype.is_float() {
+            return None;
+        }
+        let others = (0..self.shape().len()).filter(|&other| other != dim);
+        let order: Dims = [dim].into_iter().chain(others).collect();
+        let norm = SpectralNorm {
+            weight: self.clone(),
+            matrix: self.permute(&order).reshape(&[outputs, inputs]),
+            left: left.clone(),
+            right: right.clone(),
+        };
+        Some(Self::derived(
+            self.dtype.at_least_f32(),
+            self.shape(),
+            Operation::SpectralNorm(norm),
+        ))
+    }
+
+    /// The result is at least f32, since 16 bits would lose most of `w` in `1 + w`.
+    pub fn affine(&self, factor: f64, offset: f64) -> Result<Self> {
+        if !self.dtype.is_float() {
+            bail!(
+                Usage,
+                "{} holds no floats; cast it first, or narrow the pattern",
+                self.dtype
+            );
+        }
+        let operation = Operation::Affine {
+            input: self.clone(),
+            factor,
+            offset,
+        };
+        Ok(Self::derived(
+            self.dtype.at_least_f32(),
+            self.shape(),
+            operation,
+        ))
+    }
+
+    /// `None` unless the mask has this tensor's shape.
+    pub fn masked(&self, mask: &Self) -> Option<Self> {
+        if mask.shape() != self.shape() || !self.dtype.is_wide_float() {
+            return None;
+        }
+        let operation = Operation::Masked {
+            values: self.clone(),
+            mask: mask.clone(),
+        };
+        Some(Self::derived(self.dtype, self.shape(), operation))
     }
 
     /// This float tensor, seen as a matrix, plus `scale * left @ right`.

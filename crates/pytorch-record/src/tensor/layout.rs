@@ -187,3 +187,28 @@ impl Block {
 pub fn is_permutation(order: &[usize], rank: usize) -> bool {
     order.len() == rank && (0..rank).all(|dim| order.contains(&dim))
 }
+
+/// A dimension, counted from the end if negative.
+pub fn axis(dim: isize, shape: &[usize]) -> Result<usize> {
+    let index = if dim < 0 {
+        shape.len().checked_add_signed(dim)
+    } else {
+        Some(dim as usize)
+    };
+    match index {
+        Some(index) if index < shape.len() => Ok(index),
+        _ => bail!(
+            Usage,
+            "{shape:?} has no dimension {dim}; narrow the pattern"
+        ),
+    }
+}
+
+/// Whether it is a matrix that looks the same when transposed, and is not.
+pub fn is_square(shape: &[usize]) -> bool {
+    matches!(shape, [rows, columns] if rows == columns && *rows > 1)
+}
+
+pub fn reversed(shape: &[usize]) -> Dims {
+    shape.iter().rev().copied().collect()
+}

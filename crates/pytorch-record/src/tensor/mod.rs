@@ -47,6 +47,18 @@ pub struct Identity<'a> {
     layout: &'a Layout,
 }
 
+/// A key with its shape and dtype.
+#[derive(Debug, Clone, PartialEq, serde::Serialize)]
+#[non_exhaustive]
+pub struct TensorInfo {
+    /// The tensor's key, or a parameter's path.
+    pub key: String,
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// Its dtype.
+    pub dtype: DType,
+}
+
 impl Tensor {
     /// A view of a storage. One that reaches outside is unreadable.
     pub fn stored(storage: Arc<Storage>, dtype: DType, layout: Layout) -> Result<Self> {
@@ -130,6 +142,14 @@ impl Tensor {
         &self.layout.shape
     }
 
+    pub fn info(&self, key: &str) -> TensorInfo {
+        TensorInfo {
+            key: key.into(),
+            shape: self.shape().into(),
+            dtype: self.dtype,
+        }
+    }
+
     pub fn count(&self) -> usize {
         self.layout.count()
     }
@@ -200,6 +220,17 @@ impl Tensor {
         block.corner[dim] = start;
         block.shape[dim] = len;
         self.block(&block)
+    }
+
+    /// Parts of the given lengths along a dimension, one after the other.
+    pub fn split(&self, dim: usize, lengths: &[usize]) -> Vec<Self> {
+        let mut parts = Vec::with_capacity(lengths.len());
+        let mut start = 0;
+        for &len in lengths {
+            parts.push(self.narrow(dim, start, len));
+            start += len;
+        }
+        parts
     }
 
     pub fn permute(&self, order: &[usize]) -> Self {

@@ -43,6 +43,7 @@ enum Standing {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Preference {
     presence: Presence,
+    is_unknown_to_transformers: bool,
     lacks_index: bool,
     format: Format,
     /// Transformers reads a single file before an index, and diffusers an index first.
@@ -132,18 +133,20 @@ fn candidates(folder: &dyn Folder, names: &[String]) -> Result<Vec<Candidate>> {
             folder.presence(path)?,
         ));
     }
-    // An index may call its shards anything, so any index beside them stands for them.
-    let is_indexed = |set: &ShardSet| {
-        files
-            .iter()
-            .any(|file| names::is_index(file) && names::folder_of(file) == set.folder)
-    };
-    for set in ShardSet::gather(shards)
-        .into_iter()
-        .filter(|set| !is_indexed(set))
-    {
+    for set in ShardSet::gather(shards) {
         let presence = folder.presence(&set.example())?;
-        candidates.push(Candidate::new(Weights::Shards(set), presence));
+        let neighbours = files
+            .iter()
+            .filter(|file| names::folder_of(file) == set.folder);
+        let shards = Candidate::new(Weights::Shards(set.clone()), presence);
+        // An index may call its shards anything, but only its own model's have a standard name.
+        let stands_for_them = |file: &str| {
+            let is_of_their_model = names::model_name(file) == names::model_name(&set.joined_path);
+            names::is_index(file) && (is_of_their_model || shards.standing == Standing::Other)
+        };
+        if !neighbours.copied().any(stands_for_them) {
+            candidates.push(shards);
+        }
     }
     Ok(candidates)
 }
@@ -192,6 +195,7 @@ impl Candidate {
         };
         let preference = Preference {
             presence,
+            is_unknown_to_transformers: format == Format::Other,
             lacks_index: matches!(weights, Weights::Shards(_)),
             format,
             is_second_choice: names::is_index(&path) != (stem == DIFFUSERS_MODEL),

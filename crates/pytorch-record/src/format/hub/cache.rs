@@ -87,7 +87,7 @@ impl Cache {
                 return;
             }
             if let Err(error) = make_parent(path).and_then(|()| write_file(path, content)) {
-                log::warn!(target: "pytorch_record", "{error}");
+                log::warn!(target: "pytorch_record::hub", "{error}");
             }
         };
         let listing = serde_json::Value::from(names).to_string();

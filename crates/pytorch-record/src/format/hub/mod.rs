@@ -51,6 +51,7 @@ pub fn with_repository<T>(
             "not in the cache, and HF_HUB_OFFLINE forbids downloads; unset it once"
         ));
     }
+    let has_token = settings.token.is_some();
     let repository = match Repository::online(&address, &cache, Client::new(settings, &address)?) {
         Ok(repository) => repository,
         Err(Failure::Unreachable(reason) | Failure::Denied(reason)) => return from_cache(reason),
@@ -63,7 +64,7 @@ pub fn with_repository<T>(
             Ok(result)
         }
         // Anyone may list a gated repository, so the refusal comes with its first file.
-        Err(denial) if repository.was_denied.load(Relaxed) => {
+        Err(denial) if !has_token && repository.was_denied.load(Relaxed) => {
             from_cache(denial.clone()).or(Err(denial))
         }
         Err(error) => Err(error),
@@ -94,7 +95,7 @@ impl Repository {
         if !is_listed && !names.iter().any(|name| name.starts_with(&address.path)) {
             return Err(reason);
         }
-        log::warn!(target: "pytorch_record", "{}: using the cached commit {commit}", address.id);
+        log::warn!(target: "pytorch_record::hub", "{}: without access to the Hub, the cached commit {commit} serves", address.id);
         Ok(Arc::new(Self {
             address: address.clone(),
             commit,

@@ -100,7 +100,10 @@ impl<'a> Explorer<'a> {
         match label {
             Label::Key { key, position } => labels::spell(self.pickle, key).unwrap_or_else(|| {
                 // An optimizer's state is keyed by parameter, and its state dict by position.
-                let is_parameter = super::rebuild::is_tensor_call(self.pickle, key);
+                let is_parameter = self
+                    .pickle
+                    .call(key)
+                    .is_some_and(|(name, _)| name.contains("_rebuild_parameter"));
                 format!("{}{position}", if is_parameter { "" } else { "#" }).into()
             }),
             Label::Position(position) => position.to_string().into(),

@@ -4,7 +4,7 @@ use super::Piece;
 use crate::error::Result;
 use crate::read::raw::simd::vectorized;
 use crate::read::{Reader, cast};
-use crate::tensor::expression::{Derived, LowRank, Scales, block_grid};
+use crate::tensor::expression::{Derived, LowRank, Scales, SpectralNorm, block_grid};
 use crate::tensor::layout::coordinates;
 use crate::tensor::{DType, Layout, Tensor};
 
@@ -63,6 +63,44 @@ impl Piece<'_> {
         })?;
         self.map_rows(direction, |position, run| {
             blocks.for_each_part(position, run, |block, part| terms[block].apply(part));
+        })
+    }
+
+    pub(super) fn divide_by_spectral_norm(
+        &mut self,
+        derived: &Derived,
+        norm: &SpectralNorm,
+    ) -> Result<()> {
+        let &singular_value = derived.prepared(|| {
+            let (left, right) = (read_f64(&norm.left)?, read_f64(&norm.right)?);
+            let mut sum = 0.0;
+            for_each_row(&norm.matrix, |position, row| {
+                let product: f64 = row.iter().zip(&right).map(|(a, b)| a * b).sum();
+                sum += left[position / right.len()] * product;
+            })?;
+            Ok(sum)
+        })?;
+        self.map_values(&norm.weight, |value| value / singular_value)
+    }
+
+    pub(super) fn map_values(&mut self, input: &Tensor, change: impl Fn(f64) -> f64) -> Result<()> {
+        self.map_rows(input, |_, run| {
+            for value in run {
+                *value = change(*value);
+            }
+        })
+    }
+
+    pub(super) fn mask(&mut self, values: &Tensor, mask: &Tensor) -> Result<()> {
+        let (context, start) = (self.context, self.start);
+        context.with_scratch(self.count() * size_of::<f32>(), |bytes| {
+            context.read(mask, start, DType::F32, bytes)?;
+            let factors: &[f32] = bytemuck::cast_slice(bytes);
+            self.map_rows(values, |position, run| {
+                for (value, &factor) in run.iter_mut().zip(&factors[position - start..]) {
+                    *value *= f64::from(factor);
+                }
+            })
         })
     }
 

@@ -35,6 +35,13 @@ impl Piece<'_> {
                 direction,
                 block,
             } => self.normalize(derived, gain, direction, block),
+            Operation::SpectralNorm(norm) => self.divide_by_spectral_norm(derived, norm),
+            Operation::Affine {
+                input,
+                factor,
+                offset,
+            } => self.map_values(input, |value| value * factor + offset),
+            Operation::Masked { values, mask } => self.mask(values, mask),
             Operation::LowRank(update) => self.add_product(derived, update),
             Operation::Densified { indices, values } => {
                 let runs =

@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 
 use self::declaration::Declaration;
 use self::scales::Encoding;
-use super::table::{Entry, Step, Table};
+use super::table::{Entry, Removed, Step, Table};
 use crate::error::{Result, bail};
 use crate::format::Checkpoint;
 use crate::key::Key;
@@ -18,7 +18,18 @@ use crate::tensor::Tensor;
 use crate::text;
 
 /// Words that mark a tensor as a term of some quantization.
-const TERMS: [&str; 6] = ["scale", "zero_point", "amax", "quant", "g_idx", "offset"];
+const TERMS: [&str; 10] = [
+    "scale",
+    "scales",
+    "qscale",
+    "zero",
+    "zeros",
+    "amax",
+    "quant",
+    "quantizer",
+    "idx",
+    "offset",
+];
 /// What else than a weight may be quantized.
 const ACTIVATIONS: [&str; 13] = [
     "input",
@@ -130,8 +141,7 @@ impl Fp8 {
                     consumed.insert(companion.position);
                 }
             }
-            let module = Key(&entry.key).parent().0;
-            parents.insert(Key(module).parent().0.to_owned());
+            parents.insert(Key(&entry.key).parent().parent().to_string());
         }
         // An attention's cache has scales too.
         spent.extend(
@@ -143,7 +153,10 @@ impl Fp8 {
             if spent.contains(&position)
                 || (!consumed.is_empty() && Key(&entry.key).leaf() == COMFY_MARK)
             {
-                table.removed.push((entry, Step::Scale));
+                table.removed.push(Removed {
+                    entry,
+                    by: Step::Scale,
+                });
             } else if !consumed.contains(&position) {
                 table.entries.push(entry);
             }
@@ -172,10 +185,15 @@ impl Fp8 {
                 };
                 encoding.decode().map(Some)
             }
-            ([], []) if declaration.is_ok_and(|declared| declared.method.is_some()) => bail!(
-                Cast,
-                "config.json declares scaled FP8 weights, but no scale lies beside this one; open the whole model's folder"
-            ),
+            ([], [])
+                if description.is_some()
+                    || declaration.is_ok_and(|declared| declared.method.is_some()) =>
+            {
+                bail!(
+                    Cast,
+                    "FP8 weights are declared as scaled, but no scale lies beside this one; open the whole model's folder"
+                )
+            }
             ([], []) => Ok(None),
             _ => {
                 let describe = |entry: &&Entry| format!("{} ({})", entry.key, entry.tensor.dtype);
@@ -208,7 +226,7 @@ impl<'a> Modules<'a> {
     }
 
     fn companions_of(&self, weight: &Entry) -> Vec<Companion<'a>> {
-        let (module, weight_name) = (Key(&weight.key).parent().0, Key(&weight.key).leaf());
+        let (module, weight_name) = split_owner(&weight.key);
         let mut companions = Vec::new();
         for position in self.members(module) {
             let entry = &self.entries[position];
@@ -236,8 +254,10 @@ impl<'a> Modules<'a> {
     }
 
     fn activation_terms(&self, module: &str) -> Vec<usize> {
-        let is_activation =
-            |&position: &usize| is_about_activations(split_owner(&self.entries[position].key).1);
+        let is_activation = |&position: &usize| {
+            let Entry { key, tensor, .. } = &self.entries[position];
+            tensor.count() == 1 && is_about_activations(split_owner(key).1)
+        };
         self.members(module).filter(is_activation).collect()
     }
 }
@@ -247,18 +267,18 @@ fn is_weight(entry: &Entry) -> bool {
 }
 
 fn is_term(name: &str) -> bool {
-    TERMS.iter().any(|term| name.contains(term))
+    name.split(['_', '.']).any(|word| TERMS.contains(&word))
 }
 
 /// A key's module and the rest. A quantizer belongs to the module around it, and so do the parts
 /// of a weight that is a tensor subclass.
 fn split_owner(key: &str) -> (&str, &str) {
-    let (module, leaf) = (Key(key).parent().0, Key(key).leaf());
-    let (outer, name) = (Key(module).parent().0, Key(module).leaf());
-    if name.ends_with("_quantizer") || (name == "weight" && is_term(leaf)) {
+    let module = Key(key).parent();
+    let (outer, name) = (module.parent().0, module.leaf());
+    if name.ends_with("_quantizer") || name == "weight" {
         return (outer, key[outer.len()..].trim_start_matches('.'));
     }
-    (module, leaf)
+    (module.0, Key(key).leaf())
 }
 
 /// Scales that smooth an activation were folded into the weight, so they are not among these.
@@ -285,7 +305,7 @@ fn role(name: &str, weight: &str) -> Role {
     match name.strip_prefix(weight) {
         _ if weight == "bias" && !name.starts_with("bias") => Role::Independent,
         Some("_scale" | "_scale_inv" | "_quantizer._scale") => Role::Scale,
-        Some("_quantizer._amax") => Role::Spent,
+        Some("_quantizer._amax" | "_activation_scale" | "_input_scale") => Role::Spent,
         _ if name.strip_prefix("scale_") == Some(weight) => Role::Scale,
         _ if name == COMFY_DESCRIPTION => Role::Description,
         _ if is_about_activations(name) => Role::Spent,

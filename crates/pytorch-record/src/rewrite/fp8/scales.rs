@@ -92,7 +92,7 @@ impl Encoding<'_> {
                     .extents
                     .iter()
                     .filter(is_known)
-                    .filter_map(|extent| extent.block_in(weight));
+                    .flat_map(|extent| extent.blocks_in(weight));
                 blocks
                     .filter(|block| has_one_for_each(scale, weight, block))
                     .collect()
@@ -159,19 +159,28 @@ impl Encoding<'_> {
 }
 
 impl Extent {
-    /// Dimensions before a matrix count experts, each with scales of its own.
-    fn block_in(self, weight: &[usize]) -> Option<Dims> {
-        let (experts, &[rows, columns]) = weight.split_last_chunk()?;
-        let matrix = match self {
-            Self::Tensor => [rows, columns],
-            Self::Channel => [1, columns],
-            Self::Block { rows: 0, .. } | Self::Block { columns: 0, .. } => return None,
-            Self::Block {
-                rows: height,
-                columns: width,
-            } => [height.min(rows), width.min(columns)],
+    /// What it can mean: dimensions before a matrix may count experts, each with scales of its own,
+    /// or the weight is a convolution's.
+    fn blocks_in(self, weight: &[usize]) -> Vec<Dims> {
+        let of_whole = match (self, weight) {
+            (Self::Tensor, _) => Some(weight.into()),
+            (Self::Channel, [_, rest @ ..]) => Some([&[1], rest].concat().into()),
+            _ => None,
         };
-        Some(experts.iter().map(|_| 1).chain(matrix).collect())
+        let of_each_matrix = weight
+            .split_last_chunk()
+            .map(|(experts, &[rows, columns])| {
+                let matrix = match self {
+                    Self::Tensor => [rows, columns],
+                    Self::Channel => [1, columns],
+                    Self::Block {
+                        rows: height,
+                        columns: width,
+                    } => [height.min(rows).max(1), width.min(columns).max(1)],
+                };
+                experts.iter().map(|_| 1).chain(matrix).collect()
+            });
+        of_whole.into_iter().chain(of_each_matrix).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 mod config;
 mod orientation;
 mod parts;
-mod tied_head;
+mod ties;
 
 use std::rc::Rc;
 
@@ -11,12 +11,14 @@ use foldhash::HashMap;
 
 use self::config::Config;
 use self::orientation::{Evidence, Orientation};
+pub use self::parts::Unplaced;
 use self::parts::{Parts, Update, Whole};
-use self::tied_head::TiedHead;
-use super::pattern::Compiled;
-use super::table::{Entry, Step, Table};
+use self::ties::Ties;
+use super::rule::Compiled;
+use super::table::{Entry, Removed, Step, Table};
 use crate::error::{Result, bail, error};
 use crate::format::{Checkpoint, Stored};
+use crate::key::Key;
 use crate::tensor::{DType, Dims, Tensor};
 use crate::text;
 
@@ -29,7 +31,8 @@ pub struct Adapter {
     /// Its tensors, under their renamed keys.
     table: Table,
     config: Config,
-    tied_head: Option<TiedHead>,
+    /// Failing to read them matters only to an adapter that touches one.
+    ties: Result<Ties>,
 }
 
 /// The base's table while an adapter is merged into it.
@@ -63,9 +66,9 @@ impl Adapter {
             .open(config::FILE, true)
             .and_then(|file| Config::read(&file));
         let config = config.map_err(|error| error.within(config::FILE))?;
-        let tied_head = match &base.folder {
-            Some(folder) => TiedHead::read(&**folder).map_err(|error| error.within("its base"))?,
-            None => None,
+        let ties = match &base.folder {
+            Some(folder) => Ties::read(&**folder),
+            None => Ok(Ties::default()),
         };
         let first = base.tensors.len();
         base.tensors.extend(adapter.tensors);
@@ -77,34 +80,36 @@ impl Adapter {
                 origin,
             ));
         }
-        table.apply(renames, &base.tensors)?;
+        renames
+            .iter()
+            .try_for_each(|rename| rename.apply(&mut table))?;
+        table.index_keys(&base.tensors)?;
         Ok(Self {
             first,
             table,
             config,
-            tied_head,
+            ties,
         })
     }
 
     pub fn merge(&self, stored: &[Stored], table: &mut Table) -> Result<()> {
         let mut parts = Parts::sort(&self.table, &self.config, |entry| {
-            unwrapped(&stored[entry.origins[0]].key)
+            unwrapped(&stored[entry.origin()].key)
         })?;
-        let implied_head = self
-            .tied_head
-            .as_ref()
-            .and_then(|head| head.entry(&table.entries));
-        let head_position = implied_head.is_some().then_some(table.entries.len());
-        table.entries.extend(implied_head);
+        let first_implied = table.entries.len();
+        if parts.keys().any(ties::may_be_tied) {
+            self.ties.clone()?.restore(table);
+        }
+        let implied = first_implied..table.entries.len();
         let mut base = Base::new(table);
-        parts.align_with(&base.positions)?;
+        if let Err(error) = parts.align_with(&base.positions) {
+            return Err(error.with_attachment(parts.unplaced(base.table)));
+        }
 
         // A module's copy is made from the parameter, so it comes second.
         parts.wholes.sort_by_key(|whole| whole.is_copy);
         for whole in &parts.wholes {
-            let may_be_new =
-                self.config.is_in_saved_module(&whole.key) || whole.key.ends_with("head.weight");
-            base.replace(whole, may_be_new)?;
+            base.replace(whole)?;
         }
         let evidence = base.evidence(&parts.updates);
         for update in &parts.updates {
@@ -114,13 +119,14 @@ impl Adapter {
                 .updated(&entry, update, &evidence)
                 .map_err(|error| error.within(&entry.key))?;
             let factors = [update.a, update.b].into_iter().chain(update.magnitude);
-            entry
-                .origins
-                .extend(factors.map(|factor| factor.origins[0]));
+            entry.origins.extend(factors.map(|factor| factor.origin()));
             base.set_parameter(position, entry);
         }
-        if let Some(head) = head_position.filter(|head| base.is_tied(*head)) {
-            base.table.entries.remove(head);
+        let still_tied: Vec<_> = implied
+            .filter(|&position| base.is_tied_to_earlier(position))
+            .collect();
+        for position in still_tied.into_iter().rev() {
+            table.entries.remove(position);
         }
         Ok(())
     }
@@ -234,8 +240,34 @@ impl<'a> Base<'a> {
         group
     }
 
-    fn is_tied(&self, position: usize) -> bool {
-        self.parameter(position).len() > 1
+    fn is_tied_to_earlier(&self, position: usize) -> bool {
+        self.parameter(position)[0] < position
+    }
+
+    /// Whether a tensor is an addition, rather than one of the base's under another name.
+    fn is_new(&self, whole: &Whole<'_>) -> bool {
+        const TASK_HEADS: [&str; 6] = [
+            "classifier",
+            "pre_classifier",
+            "classification_head",
+            "score",
+            "qa_outputs",
+            "pooler",
+        ];
+        let entries = || self.table.entries.iter();
+        if ties::is_head(Key(&whole.key).parent()) {
+            return !entries().any(|entry| {
+                ties::is_head(Key(&entry.key).parent())
+                    && Key(&entry.key).leaf() == Key(&whole.key).leaf()
+            });
+        }
+        let is_task_head = whole
+            .key
+            .split('.')
+            .any(|segment| TASK_HEADS.contains(&segment));
+        let has_lookalike =
+            || entries().any(|entry| entry.tensor.shape() == whole.entry.tensor.shape());
+        whole.is_copy && (is_task_head || !has_lookalike())
     }
 
     /// Gives new values to an entry and to all that are tied to it.
@@ -250,21 +282,24 @@ impl<'a> Base<'a> {
         values.key = place.key.clone();
         values.took(Step::Lora);
         let old = std::mem::replace(place, values);
-        if !place.origins.contains(&old.origins[0]) {
-            self.table.removed.push((old, Step::Lora));
+        if !place.origins.contains(&old.origin()) {
+            self.table.removed.push(Removed {
+                entry: old,
+                by: Step::Lora,
+            });
         }
     }
 
-    fn replace(&mut self, whole: &Whole<'_>, may_be_new: bool) -> Result<()> {
+    fn replace(&mut self, whole: &Whole<'_>) -> Result<()> {
         let mut entry = Entry::new(
             whole.key.as_str().into(),
             whole.entry.tensor.clone(),
-            whole.entry.origins[0],
+            whole.entry.origin(),
         );
         match self.positions.get(&whole.key) {
             Some(&position) if whole.is_copy => self.set(position, entry),
             Some(&position) => self.set_parameter(position, entry),
-            None if may_be_new => {
+            None if self.is_new(whole) => {
                 entry.took(Step::Lora);
                 self.positions
                     .insert(whole.key.clone(), self.table.entries.len());

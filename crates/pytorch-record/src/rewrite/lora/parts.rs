@@ -7,6 +7,8 @@ use foldhash::HashMap;
 use super::config::Config;
 use crate::error::{Error, Result, bail, error};
 use crate::rewrite::table::{Entry, Table};
+use crate::tensor::Tensor;
+use crate::tensor::layout::check_shape;
 use crate::text;
 
 pub struct Parts<'a> {
@@ -34,6 +36,13 @@ pub struct Whole<'a> {
     /// Whether it is of a module's trained copy, which is tied to nothing. Otherwise PEFT writes
     /// it into the base's own parameter.
     pub is_copy: bool,
+}
+
+/// What the error for an adapter with other names carries, so that renames can be suggested.
+pub struct Unplaced {
+    /// Stand-ins for the weights that it changes, under its own names.
+    pub adapted: Vec<Entry>,
+    pub base: Vec<Entry>,
 }
 
 #[derive(Default)]
@@ -114,6 +123,32 @@ impl<'a> Parts<'a> {
             bail!(Unsupported, "the adapter holds no LoRA factors");
         }
         Ok(Self { updates, wholes })
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        let updated = self.updates.iter().map(|update| update.key.as_str());
+        updated.chain(self.wholes.iter().map(|whole| whole.key.as_str()))
+    }
+
+    pub fn unplaced(&self, base: &Table) -> Unplaced {
+        let weight = |update: &Update<'_>| {
+            let (&outputs, inputs) = (
+                update.b.tensor.shape().first()?,
+                update.a.tensor.shape().get(1..)?,
+            );
+            let shape = [&[outputs], inputs].concat();
+            check_shape(&shape).ok()?;
+            Some(Entry::new(
+                update.key.as_str().into(),
+                Tensor::constant(0.0, &shape),
+                update.a.origin(),
+            ))
+        };
+        let is_weight = |entry: &&Entry| entry.tensor.shape().len() > 1;
+        Unplaced {
+            adapted: self.updates.iter().filter_map(weight).collect(),
+            base: base.entries.iter().filter(is_weight).cloned().collect(),
+        }
     }
 
     /// Spells every key as the base does.
