@@ -12,17 +12,18 @@ use crate::Values;
 
 pub fn safetensors<K: AsRef<str>>(tensors: impl IntoIterator<Item = (K, Values)>) -> Vec<u8> {
     let tensors: Vec<_> = tensors.into_iter().collect();
-    let name = |dtype| match dtype {
-        DType::F8E4M3 => Dtype::F8_E4M3,
-        _ => serde_json::from_value(dtype.to_string().to_uppercase().into()).unwrap(),
-    };
-    let views = tensors.iter().map(|(key, values)| {
-        (
-            key.as_ref(),
-            TensorView::new(name(values.dtype), values.shape.clone(), &values.bytes).unwrap(),
-        )
-    });
+    let views = tensors
+        .iter()
+        .map(|(key, values)| (key.as_ref(), tensor_view(values)));
     safetensors::serialize(views, None).unwrap()
+}
+
+pub fn tensor_view(values: &Values) -> TensorView<'_> {
+    let dtype = match values.dtype {
+        DType::F8E4M3 => Dtype::F8_E4M3,
+        other => serde_json::from_value(other.to_string().to_uppercase().into()).unwrap(),
+    };
+    TensorView::new(dtype, values.shape.clone(), &values.bytes).unwrap()
 }
 
 /// A source of f32 tensors that all differ.

@@ -47,6 +47,9 @@ def operations() -> None:
         "rotary.bias": interleaved(bias, 6, 6),
         "partial_rotary": interleaved(fused, 6, 4),
         "cast": fused.bfloat16(),
+        "add": 1 + fused,
+        "multiply": fused * -0.125,
+        **{f"unstack.{index}": layer for index, layer in enumerate(cube.unbind(1))},
         "chain": torch.cat([saved["other"], fused]).t().reshape(8, 15).chunk(3, 1)[1].half(),
     }
     distributed = FIXTURES / "formats" / "distributed"

@@ -18,6 +18,7 @@ const FIXTURE_GROUPS: [&str; 9] = [
     "layers",
     "rules",
     "adapters",
+    "training",
     "casts",
     "traces",
     "ports",

@@ -1,9 +1,10 @@
 //! Loading into Candle.
 
 use candle_core::{DType, Device, Module, Tensor};
-use candle_nn::VarBuilder;
+use candle_nn::{Init, VarBuilder, VarMap};
 use pytorch_record::LoadArgs;
 use pytorch_record_tests::*;
+use rayon::prelude::*;
 
 use crate::in_memory;
 
@@ -205,4 +206,138 @@ fn a_rank_gets_its_share_in_either_framework() {
         ),
         expected
     );
+}
+
+fn pair(vb: VarBuilder<'_>) -> candle_core::Result<[Tensor; 2]> {
+    Ok([vb.get(2, "a.weight")?, vb.get(3, "b.weight")?])
+}
+
+/// A torch file of branches that each hold `a.weight` and `b.weight` under a prefix.
+fn branches(branches: &[(&str, &str)]) -> LoadArgs {
+    let branch = |(number, (_, prefix)): (usize, &(&str, &str))| {
+        let [a, b] = [2, 3].map(|len| build::view("Float", 10 * number + len, &[len], &[1]));
+        build::dict(&[
+            (&format!("{prefix}a.weight"), &a),
+            (&format!("{prefix}b.weight"), &b),
+        ])
+    };
+    let dicts: Vec<_> = branches.iter().enumerate().map(branch).collect();
+    let items: Vec<_> = branches
+        .iter()
+        .zip(&dicts)
+        .map(|((name, _), dict)| (*name, &dict[..]))
+        .collect();
+    LoadArgs::from_bytes(build::torch_zip(
+        &build::dict(&items),
+        &Values::counting(&[40], 0).bytes,
+    ))
+}
+
+#[test]
+fn the_whole_model_picks_the_branch() {
+    refused(
+        model(branches(&[("student", "net."), ("teacher", "")]), pair),
+        &["`student.net`", "`teacher`"],
+    );
+    let record = open(branches(&[("state_dict", "net.")]));
+    assert_eq!(record.unwrapped(), None);
+    let [a, _] = record.candle_model(DType::F32, &Device::Cpu, pair).unwrap();
+    assert_eq!(values(&a), [2.0, 3.0]);
+    assert_eq!(record.unwrapped().as_deref(), Some("state_dict.net"));
+}
+
+#[test]
+fn a_trained_head_beside_the_body_is_not_dropped() {
+    let [embedding, head] = [0, 6].map(|offset| build::view("Float", offset, &[3, 2], &[2, 1]));
+    let object = build::dict(&[
+        ("body", &build::dict(&[("embed.weight", &embedding)])),
+        ("lm_head", &build::dict(&[("weight", &head)])),
+    ]);
+    let args = LoadArgs::from_bytes(build::torch_zip(&object, &Values::counting(&[12], 0).bytes));
+    let head = |vb: VarBuilder<'_>| {
+        let embedding = vb.get((3, 2), "embed.weight")?;
+        Ok(vb.get((3, 2), "lm_head.weight").unwrap_or(embedding))
+    };
+    refused(
+        model(args.clone(), head),
+        &[r#".with_key_remap(r"^body\.", "")"#],
+    );
+    assert_eq!(
+        values(&model(args.with_key_remap(r"^body\.", ""), head).unwrap())[0],
+        6.0
+    );
+}
+
+#[test]
+fn what_may_be_missing_gets_its_initial_values() {
+    let args = build::shapes([("a.weight", [2])]).with_allow_missing("^b");
+    let build = |vb: VarBuilder<'_>| {
+        Ok([
+            vb.get(2, "a.weight")?,
+            vb.get_with_hints(3, "b.weight", Init::Const(7.0))?,
+        ])
+    };
+    assert_eq!(values(&model(args, build).unwrap()[1]), [7.0; 3]);
+}
+
+#[test]
+fn a_builder_may_ask_from_many_threads() {
+    let args = build::shapes((0..64).map(|layer| (format!("{layer}.weight"), [300, 300])));
+    let build = |vb: VarBuilder<'static>| {
+        (0..64)
+            .into_par_iter()
+            .map(|layer| vb.pp(layer).get((300, 300), "weight"))
+            .collect()
+    };
+    let weights: Vec<Tensor> = model(args, build).unwrap();
+    assert_eq!(values(&weights[63])[0], 63_000.0);
+}
+
+#[test]
+fn a_partial_load_ends_with_the_line_to_paste() {
+    let args = build::shapes([
+        ("a.weight", [2]),
+        ("b.weight", [3]),
+        ("decoder.0.weight", [4]),
+        ("decoder.1.weight", [4]),
+        ("head.weight", [5]),
+    ]);
+    let message = refused(model(args.clone(), pair), &["3 unused"]);
+    assert!(
+        message
+            .trim_end()
+            .ends_with(r#"    .with_allow_unused(r"^(decoder|head)\.")"#),
+        "{message}"
+    );
+    assert!(model(args.with_allow_unused(r"^(decoder|head)\."), pair).is_ok());
+}
+
+#[test]
+fn an_equal_copy_of_a_tied_head_is_not_unused() {
+    let load = |head_start| {
+        let tensors = [("embed.weight", 0), ("lm_head.weight", head_start)];
+        let file = build::safetensors(
+            tensors.map(|(key, start)| (key, Values::counting(&[30, 2], start))),
+        );
+        model(LoadArgs::from_bytes(file), |vb| {
+            vb.get((30, 2), "embed.weight")
+        })
+    };
+    assert!(load(0).is_ok());
+    refused(load(1), &["1 unused", "lm_head.weight"]);
+}
+
+#[test]
+fn a_varmap_is_set_whole_or_not_at_all() {
+    let varmap = VarMap::new();
+    let [a, b] = pair(VarBuilder::from_varmap(&varmap, DType::F16, &Device::Cpu)).unwrap();
+    refused(
+        open(build::shapes([("a.weight", [2]), ("b.weight", [4])])).load_varmap(&varmap),
+        &["wrong shape"],
+    );
+    assert_eq!(values(&a), [0.0; 2]);
+    open(branches(&[("model", "module.")]))
+        .load_varmap(&varmap)
+        .unwrap();
+    assert_eq!((values(&b), b.dtype()), (vec![3.0, 4.0, 5.0], DType::F16));
 }

@@ -320,3 +320,58 @@ fn a_rotary_layout_must_be_stated() {
         &["RotaryEncoding"],
     );
 }
+
+#[test]
+fn a_rotary_rule_settles_only_its_own_part_and_only_the_right_way() {
+    let half = || Rotating {
+        q_proj: linear(1, 4, false),
+        k_proj: linear(1, 4, false),
+        rope: RotaryEncodingConfig::new(8, 4).init(&Device::flex()),
+    };
+    #[derive(Module, Debug)]
+    struct Halves {
+        encoder: Rotating,
+        decoder: Rotating,
+    }
+    let keys = ["encoder", "decoder"]
+        .map(|half| ["q", "k"].map(|name| (format!("{half}.{name}_proj.weight"), [4, 1])));
+    let source = || build::shapes(keys.concat());
+    let load = |args| {
+        open(args).load_into(Halves {
+            encoder: half(),
+            decoder: half(),
+        })
+    };
+    refused(
+        load(source().with_rotary_to_interleaved("^decoder", 4)),
+        &["`encoder.rope`"],
+    );
+    refused(
+        load(source().with_rotary_to_half_split("_proj", 4)),
+        &["made half-split"],
+    );
+    assert!(load(source().with_rotary_to_interleaved("_proj", 4)).is_ok());
+}
+
+#[test]
+fn only_frequencies_that_a_base_gives_may_go_unused() {
+    let load = |frequencies: [f32; 4]| {
+        let tensors = [
+            ("weight", Values::counting(&[3, 2], 0)),
+            ("rope.inv_freq", Values::new(DType::F32, &[4], &frequencies)),
+        ];
+        open(LoadArgs::from_bytes(build::safetensors(tensors))).load_into(linear(2, 3, false))
+    };
+    assert!(load([1.0, 0.1, 0.01, 0.001]).is_ok());
+    refused(load([1.0, 0.11, 0.01, 0.001]), &["inv_freq", "learned"]);
+}
+
+#[test]
+fn a_part_of_a_layer_is_never_offered_as_allowed_to_be_missing() {
+    let no_bias = open(build::shapes([("weight", [3, 2])])).check(&linear(2, 3, true));
+    assert_mentions(&no_bias.to_string(), &["Build such layers without one"]);
+    let norm = BatchNormConfig::new(3).init(&Device::flex());
+    let no_statistics = open(build::shapes([("weight", [3]), ("bias", [3])])).check(&norm);
+    assert_mentions(&no_statistics.to_string(), &["track_running_stats=False"]);
+    assert!(no_bias.suggestions.is_empty() && no_statistics.suggestions.is_empty());
+}

@@ -20,6 +20,24 @@ const CASES: &[(Build, &str, &[&str])] = &[
         &["sizes.a", "sizes.b"],
     ),
     (
+        |args| args.with_unstack("cube", "unstack.${index}", 1),
+        "unstack = 'cube'; to = 'unstack.${index}'; dim = 1",
+        &["unstack.0", "unstack.1", "unstack.2"],
+    ),
+    (
+        |args| args.with_add("fused", 1.0).with_key_remap("fused", "add"),
+        "add = 'fused'; value = 1; [[rule]]; rename = 'fused'; to = 'add'",
+        &["add"],
+    ),
+    (
+        |args| {
+            args.with_multiply("fused", -0.125)
+                .with_key_remap("fused", "multiply")
+        },
+        "multiply = 'fused'; value = -0.125; [[rule]]; rename = 'fused'; to = 'multiply'",
+        &["multiply"],
+    ),
+    (
         |args| args.with_concat(["other", "fused"], "concat", 1),
         "concat = ['other', 'fused']; to = 'concat'; dim = 1",
         &["concat"],
@@ -303,5 +321,39 @@ fn an_error_in_a_rules_file_gives_its_line() {
     ];
     for (text, phrases) in cases {
         refused(with_file(text), phrases);
+    }
+}
+
+#[test]
+fn folds_give_the_weights_that_torch_computes() {
+    let spectral: Build = |args| {
+        args.with_fold_spectral_norm("conv", 0)
+            .with_fold_spectral_norm("up", 1)
+    };
+    let cases: [(&str, Build); 5] = [
+        ("weight_norm", |args| args.with_fold_weight_norm("")),
+        ("weight_norm_hook", |args| args.with_fold_weight_norm("")),
+        ("spectral_norm", spectral),
+        ("spectral_norm_hook", spectral),
+        ("pruning", |args| args.with_fold_pruning("")),
+    ];
+    for (name, fold) in cases {
+        let source = LoadArgs::new(fixture(&format!("folds/{name}.pt")));
+        let plain = open(fold(source.clone()));
+        let folded = read_all(fold(source.clone())).unwrap();
+        assert_eq!(folded.len(), 4, "{name}");
+        for (key, expected) in Expected::of("folds").under(&format!("{name}.")) {
+            assert_close(&folded[&key].floats(), &expected.floats(), name);
+        }
+        let suggested = tempfile::NamedTempFile::new().unwrap();
+        open(source.clone())
+            .check_against(&plain)
+            .write_rules_file(&suggested)
+            .unwrap();
+        assert_eq!(
+            read_all(source.with_rules_file(&suggested)).unwrap(),
+            folded,
+            "{name}"
+        );
     }
 }

@@ -286,3 +286,129 @@ fn a_saved_burn_encoder_does_not_show_its_norm_order() {
         6
     );
 }
+
+/// The source as the report's rules file converts it, with every open question answered yes.
+fn converted_with_all_answers(source: LoadArgs, report: &Report) -> BTreeMap<String, Values> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, report.rules_file.replace("#   ", "")).unwrap();
+    read_all(source.with_rules_file(&file)).unwrap()
+}
+
+#[test]
+fn parts_are_concatenated_for_a_fused_target() {
+    let parts = [
+        ("attention.query", 4),
+        ("attention.key", 2),
+        ("attention.value", 2),
+        ("mlp.gate_proj", 5),
+        ("mlp.up_proj", 5),
+    ];
+    let source = build::shapes((0..2).flat_map(|layer| {
+        parts.map(|(name, rows)| (format!("layer.{layer}.{name}.weight"), [rows, 3]))
+    }));
+    let fused = [("attn.qkv", 8), ("mlp.gate_up_proj", 10)];
+    let target = build::other_shapes((0..2).flat_map(|layer| {
+        fused.map(|(name, rows)| (format!("blocks.{layer}.{name}.weight"), [rows, 3]))
+    }));
+    let stored = read_all(source.clone()).unwrap();
+    let joined = |names: &[&str]| -> Vec<f32> {
+        names
+            .iter()
+            .flat_map(|name| stored[&format!("layer.1.{name}.weight")].floats())
+            .collect()
+    };
+
+    let (report, found) = converted(source.clone(), target);
+    assert_eq!(
+        found["blocks.1.mlp.gate_up_proj.weight"].floats(),
+        joined(&["mlp.gate_proj", "mlp.up_proj"])
+    );
+    assert!(
+        !found.contains_key("blocks.1.attn.qkv.weight"),
+        "it may go head by head"
+    );
+    let found = converted_with_all_answers(source, &report);
+    assert_eq!(
+        found["blocks.1.attn.qkv.weight"].floats(),
+        joined(&["attention.query", "attention.key", "attention.value"])
+    );
+}
+
+#[test]
+fn axes_of_size_one_come_and_go() {
+    let source = build::shapes([
+        ("mix.weight", vec![3, 2, 1, 1]),
+        ("mix.bias", vec![3]),
+        ("token", vec![5]),
+    ]);
+    let target = build::other_shapes([
+        ("fc.weight", vec![3, 2]),
+        ("fc.bias", vec![3]),
+        ("token", vec![1, 1, 5]),
+    ]);
+    let (_, found) = converted(source, target);
+    assert_eq!(found["fc.weight"], Values::counting(&[3, 2], 0));
+    assert_eq!(found["token"], Values::counting(&[1, 1, 5], 2000));
+}
+
+#[test]
+fn experts_are_unstacked_and_stacked() {
+    let stacked = [
+        ("moe.experts.gate_up_proj", [3, 10, 2]),
+        ("moe.experts.down_proj", [3, 2, 5]),
+    ];
+    let layers = [
+        ("gate_proj", [5, 2]),
+        ("up_proj", [5, 2]),
+        ("down_proj", [2, 5]),
+    ];
+    let apart = || {
+        (0..3).flat_map(|expert| {
+            layers.map(|(name, shape)| (format!("moe.experts.{expert}.{name}.weight"), shape))
+        })
+    };
+
+    let (_, found) = converted(build::shapes(stacked), build::other_shapes(apart()));
+    assert_eq!(
+        found["moe.experts.1.up_proj.weight"],
+        Values::counting(&[5, 2], 30)
+    );
+    assert_eq!(
+        found["moe.experts.2.down_proj.weight"],
+        Values::counting(&[2, 5], 1020)
+    );
+
+    let (_, found) = converted(build::shapes(apart()), build::other_shapes(stacked));
+    assert_eq!(found["moe.experts.gate_up_proj"].floats()[30], 4000.0);
+    assert_eq!(found["moe.experts.down_proj"].floats()[20], 8000.0);
+}
+
+#[test]
+fn weight_norm_takes_the_targets_spelling() {
+    let [new, old] = ["weight_norm", "weight_norm_hook"]
+        .map(|name| LoadArgs::new(fixture(&format!("folds/{name}.pt"))));
+    let (_, found) = converted(new.clone(), old.clone());
+    assert!(found.keys().eq(read_all(old).unwrap().keys()));
+    assert_eq!(
+        found["up.weight_g"],
+        read_all(new).unwrap()["up.parametrizations.weight.original0"]
+    );
+}
+
+#[test]
+fn equal_values_settle_what_names_cannot() {
+    let source = build::shapes([
+        ("red.weight", [2, 2]),
+        ("blue.weight", [2, 2]),
+        ("attn.qkv.weight", [9, 3]),
+    ]);
+    let twin = source
+        .clone()
+        .with_transpose("red")
+        .with_key_remap("red", "cat")
+        .with_key_remap("blue", "dog")
+        .with_split("qkv", ["q", "k", "v"], 0);
+    let (report, found) = converted(source, twin.clone());
+    assert_eq!(found, read_all(twin).unwrap());
+    assert_mentions(&report.to_string(), &["Equal values confirm them"]);
+}
