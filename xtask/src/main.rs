@@ -11,7 +11,7 @@ cargo xtask bench [FILTER]            time this library against its peers
 cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB";
 
 /// Scripts of `xtask/python`, in the order that they depend on each other.
-const FIXTURE_GROUPS: [&str; 9] = [
+const FIXTURE_GROUPS: [&str; 10] = [
     "formats",
     "corners",
     "torchscript",

@@ -53,19 +53,21 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         limit: Option<usize>,
     },
-    /// Write the tensors to a safetensors file
+    /// Write the tensors as safetensors, as a torch file or as a model folder
     #[command(
         after_help = "Example:\n  pytorch-record convert model.pt model.safetensors --remap '^module\\.' '' --dtype bf16"
     )]
     Convert {
         #[command(flatten)]
         source: Source,
-        /// The file to write; an old one stays whole unless the conversion succeeds
-        #[arg(value_name = "OUT.safetensors")]
+        /// NAME.safetensors, NAME.pt (.pth, .bin) or FOLDER/; an old one stays whole unless the conversion succeeds
         out: PathBuf,
         /// Cast floats to f16, bf16, f32 or f64, applying FP8 scales
         #[arg(long)]
         dtype: Option<DType>,
+        /// Cut a folder's weights into shards of this size [default: 5000000000]
+        #[arg(long, value_name = "BYTES")]
+        max_shard_bytes: Option<u64>,
     },
     /// Check keys and shapes against another checkpoint's, and suggest rules
     #[command(

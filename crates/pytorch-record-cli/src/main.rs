@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use arguments::{Arguments, Command};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use progress::Progress;
-use pytorch_record::{Output, Printer, PyTorchFileRecorder, Render, Tolerances, Trace};
+use pytorch_record::{Output, Printer, PyTorchFileRecorder, Render, SaveArgs, Tolerances, Trace};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -68,7 +68,12 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
                 .iter()
                 .try_for_each(|tensor| printer.print(tensor))?;
         }
-        Command::Convert { source, out, dtype } => {
+        Command::Convert {
+            source,
+            out,
+            dtype,
+            max_shard_bytes,
+        } => {
             let progress = Progress::new("converting");
             let args = progress.watch(source.load_args(matches));
             let record = PyTorchFileRecorder::load(match dtype {
@@ -76,7 +81,11 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
                 None => args.with_fp8_as_stored(),
             })?;
             signals::stop_gracefully();
-            record.save_safetensors(out)?;
+            let args = SaveArgs::new(out);
+            record.save(match max_shard_bytes {
+                Some(bytes) => args.with_max_shard_bytes(bytes),
+                None => args,
+            })?;
         }
         Command::Check {
             source,

@@ -1,4 +1,4 @@
-//! Shows the library's warnings about the Hub, such as that a cached commit serves.
+//! Shows the library's warnings, such as that a cached commit serves or that a value was left out.
 
 use std::io::Write;
 
@@ -14,7 +14,8 @@ pub fn show() {
 
 impl Log for Warnings {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.level() <= Level::Warn && metadata.target() == "pytorch_record::hub"
+        metadata.level() <= Level::Warn
+            && ["pytorch_record::hub", "pytorch_record::save"].contains(&metadata.target())
     }
 
     fn log(&self, record: &Record<'_>) {

@@ -408,6 +408,12 @@ impl LoadArgs {
         self.with(pattern, Statement::AllowMissing)
     }
 
+    /// Leaves the module at this path, such as a new head, with its initial values. The file's tensors
+    /// for it go unused, whatever their shapes. The path is no regex, and must name a module.
+    pub fn with_fresh_module(self, path: impl Into<String>) -> Self {
+        self.with(path, Statement::FreshModule)
+    }
+
     /// States `norm_first` for the Burn transformer layers whose paths match. It is needed only where a custom `Debug`
     /// hides the setting.
     pub fn with_norm_first(self, pattern: impl Into<String>, norm_first: bool) -> Self {

@@ -16,8 +16,8 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `burn` | `Record::load_into` and `Record::check` |
-//! | `candle` | `Record::candle_model`, `Record::candle_tensors` and `Record::load_varmap` |
+//! | `burn` | `Record::load_into`, `Record::check`, `Record::save_from` and `PyTorchFileRecorder::save` |
+//! | `candle` | `Record::candle_model`, `Record::candle_tensors`, `Record::load_varmap` and `Record::save_from_varmap` |
 //! | `hub` | `hf://org/name` sources |
 //!
 //! When a port computes the wrong numbers, [`Printer`] shows any tensor and [`Trace`] finds the first layer that differs
@@ -55,6 +55,7 @@ mod save;
 mod suggest;
 mod tensor;
 mod text;
+mod write;
 
 pub use args::LoadArgs;
 pub use debug::diff::{Diff, Difference, Tolerances};
@@ -71,4 +72,5 @@ pub use record::Record;
 pub use recorder::PyTorchFileRecorder;
 pub use report::page::{Output, Render};
 pub use report::{Filled, Ignored, Report};
+pub use save::{SaveArgs, Saved};
 pub use tensor::{DType, TensorInfo};

@@ -43,3 +43,6 @@ pub fn inflated(size: u64) -> u64 {
 pub fn inflated_record(size: u64) -> u64 {
     size.saturating_mul(64).saturating_add(4 << 20)
 }
+
+/// Rules on one tensor, renames aside, that saving can undo.
+pub const REMEMBERED_RULES: usize = 256;

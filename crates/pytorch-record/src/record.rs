@@ -19,6 +19,8 @@ use crate::opened::{Opened, RecordTensor};
 use crate::plan::Target;
 use crate::report::Report;
 use crate::rewrite::compile_regex;
+use crate::save::{self, SaveArgs, Saved};
+use crate::write::Format;
 
 /// A checkpoint's tensors under their final keys. It holds descriptions only: values are read when
 /// a model, a file or a printer asks for them.
@@ -180,15 +182,60 @@ impl Record {
         path.map_err(|error| self.0.error(error.within(name)))
     }
 
-    /// Writes the tensors to a safetensors file, in bounded memory. They keep their dtypes unless
+    /// Writes the record's tensors, after its rules, in bounded memory. It takes [`SaveArgs`] or a
+    /// bare path, which chooses the format. They keep their dtypes unless
     /// [`with_float_dtype`](crate::LoadArgs::with_float_dtype) was set.
+    ///
+    /// ```no_run
+    /// pytorch_record::PyTorchFileRecorder::load("model.pt")?.save("model.safetensors")?;
+    /// # Ok::<(), pytorch_record::Error>(())
+    /// ```
     ///
     /// # Errors
     ///
-    /// If a tensor cannot be read or cast, or `path` cannot be written or is a file of another kind.
-    /// An old file then stays as it was.
+    /// If a tensor cannot be read or cast, or the path cannot be written or is a file of another
+    /// kind. An old output then stays as it was.
+    pub fn save(&self, args: impl Into<SaveArgs>) -> Result<Saved> {
+        let args = args.into();
+        save::record::save(&self.0, args.format()?, &args)
+    }
+
+    /// [`save`](Self::save) as safetensors, whatever the path's ending.
     pub fn save_safetensors(&self, path: impl AsRef<Path>) -> Result<()> {
-        crate::save::safetensors(&self.0, path.as_ref())
+        save::record::save(&self.0, Format::Safetensors, &SaveArgs::new(path)).map(drop)
+    }
+
+    /// Writes a Burn module's current values under the source's keys and in its layouts, so that
+    /// PyTorch loads them strictly. What the module does not use is copied from the source.
+    ///
+    /// ```no_run
+    /// # fn run(model: burn::nn::Linear, train: fn(burn::nn::Linear) -> burn::nn::Linear) -> pytorch_record::Result<()> {
+    /// let record = pytorch_record::PyTorchFileRecorder::load("base/")?;
+    /// let model = train(record.load_into(model)?);
+    /// println!("{}", record.save_from(&model, "tuned/")?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Misfit`](crate::ErrorKind::Misfit) if the record would not load into the module.
+    /// [`Usage`](crate::ErrorKind::Usage) for what cannot be undone, such as one rank's share. Both
+    /// come before anything is written. Otherwise as for [`save`](Self::save).
+    #[cfg(feature = "burn")]
+    pub fn save_from<M: Module>(&self, module: &M, args: impl Into<SaveArgs>) -> Result<Saved> {
+        crate::burn::save(Some(&self.0), module, &args.into())
+    }
+
+    /// Writes a `VarMap`'s current values under the source's keys and in its layouts, so that
+    /// PyTorch loads them strictly. What it does not use is copied from the source.
+    ///
+    /// # Errors
+    ///
+    /// If [`load_varmap`](Self::load_varmap) would fail, if a rule cannot be undone, or as for
+    /// [`save`](Self::save).
+    #[cfg(feature = "candle")]
+    pub fn save_from_varmap(&self, varmap: &VarMap, args: impl Into<SaveArgs>) -> Result<Saved> {
+        crate::candle::save_varmap(&self.0, varmap, &args.into())
     }
 
     /// Checks the record against another checkpoint's keys and shapes, as if that were the model.

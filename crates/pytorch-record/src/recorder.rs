@@ -45,6 +45,26 @@ impl PyTorchFileRecorder {
         outcome.map(|()| Record(Arc::new(source)))
     }
 
+    /// Writes a Burn module that has no source, by torch.nn's conventions, so that it loads into
+    /// its PyTorch twin. It takes [`SaveArgs`](crate::SaveArgs) or a bare path.
+    ///
+    /// ```no_run
+    /// # fn run(model: burn::nn::Linear) -> pytorch_record::Result<()> {
+    /// pytorch_record::PyTorchFileRecorder::save(&model, "model.pt")?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If a parameter's key or layout in PyTorch cannot be told, or as for [`Record::save`].
+    #[cfg(feature = "burn")]
+    pub fn save<M: burn::module::Module>(
+        module: &M,
+        args: impl Into<crate::SaveArgs>,
+    ) -> Result<crate::Saved> {
+        crate::burn::save(None, module, &args.into())
+    }
+
     /// The path of a file in a model's folder or Hub repository, without opening or downloading its weights. Use it
     /// where the rules depend on `config.json`; [`Record::file`] does the same for a source that is open.
     pub fn file(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {

@@ -10,6 +10,7 @@ mod spellings;
 mod survey;
 mod tensors;
 mod tree;
+mod values;
 
 use burn::module::Module;
 
@@ -23,10 +24,29 @@ use crate::plan::Plan;
 use crate::read::Reader;
 use crate::read::deliver::{Delivery, deliver};
 use crate::report::Report;
+use crate::rewrite::Rewriter;
+use crate::save::{SaveArgs, Saved, model};
 
 pub fn check(source: &Opened, module: &impl Module) -> Report {
     let Survey { target, .. } = Survey::of(module, &source.rewriter, source.options.float_dtype);
     source.report(&target, &source.plan(&target), None)
+}
+
+pub fn save(source: Option<&Opened>, module: &impl Module, args: &SaveArgs) -> Result<Saved> {
+    // This comes first, since it initialises lazy parameters.
+    let values = values::of(module);
+    match source {
+        Some(source) => {
+            let Survey { target, .. } =
+                Survey::of(module, &source.rewriter, source.options.float_dtype);
+            model::from_source(source, &target, &values, args)
+        }
+        None => model::without_source(
+            &Survey::of(module, &Rewriter::default(), None).target,
+            &values,
+            args,
+        ),
+    }
 }
 
 /// With `mappings`, parameters point into the file where they can.

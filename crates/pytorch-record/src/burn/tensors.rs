@@ -105,7 +105,7 @@ impl Defaults {
 }
 
 /// Quantized tensors are seen dequantized.
-fn from_burn(dtype: BurnDType) -> DType {
+pub fn from_burn(dtype: BurnDType) -> DType {
     let other = if dtype.is_bool() {
         DType::Bool
     } else {
@@ -165,6 +165,18 @@ pub fn device_name(device: &Device) -> String {
     inner.replace("(FlexDevice)", "").replace("(Cpu)", "")
 }
 
+/// In the dtype that [`from_burn`] gives.
+pub fn host_data<const D: usize, K: Basic>(tensor: &Tensor<D, K>) -> Result<TensorData> {
+    let data = tensor
+        .try_to_data()
+        .map_err(|error| error!(Device, "cannot read the tensor from its device: {error}"))?;
+    Ok(match data.dtype() {
+        BurnDType::QFloat(_) => TensorData::new(data.iter::<f32>().collect(), tensor.dims()),
+        BurnDType::Bool(_) => data.convert_dtype(BurnDType::U8),
+        _ => data,
+    })
+}
+
 impl<const D: usize, K: Basic> AnyTensor for Tensor<D, K> {
     fn describe(&self) -> Result<Description> {
         Ok(Description {
@@ -177,14 +189,7 @@ impl<const D: usize, K: Basic> AnyTensor for Tensor<D, K> {
 
     fn values(&self) -> Result<Values> {
         let dtype = from_burn(self.dtype());
-        let data = self
-            .try_to_data()
-            .map_err(|error| error!(Device, "cannot read the tensor from its device: {error}"))?;
-        let data = match data.dtype() {
-            BurnDType::QFloat(_) => TensorData::new(data.iter::<f32>().collect(), self.dims()),
-            BurnDType::Bool(_) => data.convert_dtype(BurnDType::U8),
-            _ => data,
-        };
+        let data = host_data(self)?;
         crate::tensor::Tensor::from_bytes(data.as_bytes().to_vec(), dtype, &self.dims()).map(Values)
     }
 }

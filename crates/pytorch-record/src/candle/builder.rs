@@ -102,6 +102,9 @@ impl Ask {
 
     /// What the table has for it, if that fits.
     pub fn bind(&self, rewriter: &Rewriter, table: &Table) -> Option<Binding> {
+        if rewriter.states_of(&self.key, Statement::FreshModule) {
+            return None;
+        }
         let slot = self.slot().ok()?;
         let found = plan::find(table, &slot, TargetKind::Model)?;
         plan::bind(rewriter, table, &slot, found, false).ok()
@@ -111,7 +114,8 @@ impl Ask {
     pub fn initial_shape(&self, rewriter: &Rewriter, table: &Table) -> Option<&[usize]> {
         let is_allowed = table.get(&self.key).is_none()
             && rewriter.states_of(&self.key, Statement::AllowMissing);
-        self.shape.as_deref().filter(|_| is_allowed)
+        let is_fresh = rewriter.states_of(&self.key, Statement::FreshModule);
+        self.shape.as_deref().filter(|_| is_allowed || is_fresh)
     }
 }
 

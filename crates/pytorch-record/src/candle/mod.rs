@@ -15,7 +15,7 @@ use std::sync::Arc;
 use candle_core::{DType as CandleDType, Device, Tensor};
 use candle_nn::VarBuilder;
 
-pub use varmap::load as load_varmap;
+pub use varmap::{load as load_varmap, save as save_varmap};
 
 use self::builder::Builder;
 use self::tensors::Devices;

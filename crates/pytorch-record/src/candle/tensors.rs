@@ -1,6 +1,8 @@
 //! Between our buffers and Candle's tensors.
 
-use candle_core::{DType as CandleDType, Device, DeviceLocation, Tensor, WithDType};
+use std::sync::Arc;
+
+use candle_core::{DType as CandleDType, Device, DeviceLocation, Storage, Tensor, WithDType};
 use half::{bf16, f16};
 
 use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
@@ -10,6 +12,7 @@ use crate::read::Buffer;
 use crate::read::Request;
 use crate::read::deliver::Sink;
 use crate::rewrite::Entry;
+use crate::tensor::held::OnHost;
 use crate::tensor::{DType, Kind};
 
 /// Runs `$body` with `$t` as the element type of a dtype that both sides have, or gives `$otherwise`.
@@ -83,6 +86,42 @@ pub fn dtype_for(entry: &Entry, float: Option<DType>) -> DType {
 
 pub fn upload(buffer: Buffer, dtype: DType, shape: &[usize], device: &Device) -> Result<Tensor> {
     for_element_type!(dtype, T => Tensor::from_vec(buffer.into_vec::<T>(), shape, device).map_err(device_error), Err(error!(Cast, "Candle cannot hold {dtype}")))
+}
+
+/// Its values, which stay on their device until they are read. Those on the CPU are never copied.
+pub fn held(tensor: &Tensor, dtype: DType) -> crate::tensor::Tensor {
+    let dtype = if dtype.is_float8() { DType::F32 } else { dtype };
+    let values = tensor.detach();
+    crate::tensor::Tensor::held(dtype, tensor.dims(), move || {
+        let wanted = to_candle(dtype).ok_or_else(|| error!(Cast, "Candle cannot hold {dtype}"))?;
+        let on_cpu = values
+            .to_device(&Device::Cpu)
+            .and_then(|values| values.to_dtype(wanted)?.contiguous());
+        Ok(Arc::new(OnCpu {
+            tensor: on_cpu.map_err(device_error)?,
+            dtype,
+        }))
+    })
+}
+
+/// A contiguous tensor.
+struct OnCpu {
+    tensor: Tensor,
+    dtype: DType,
+}
+
+impl OnHost for OnCpu {
+    fn read(&self, start: usize, out: &mut [u8]) -> Result<()> {
+        let (storage, layout) = self.tensor.storage_and_layout();
+        let Storage::Cpu(storage) = &*storage else {
+            unreachable!("it was moved to the CPU")
+        };
+        let bytes: &[u8] = for_element_type!(self.dtype, T => bytemuck::cast_slice(storage.as_slice::<T>().map_err(device_error)?), &[]);
+        out.copy_from_slice(
+            &bytes[(layout.start_offset() + start) * self.dtype.size()..][..out.len()],
+        );
+        Ok(())
+    }
 }
 
 pub fn device_error(cause: candle_core::Error) -> Error {

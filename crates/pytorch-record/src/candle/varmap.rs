@@ -11,6 +11,7 @@ use crate::opened::Opened;
 use crate::plan::{Slot, Target};
 use crate::read::deliver::Delivery;
 use crate::read::lock;
+use crate::save::{SaveArgs, Saved, model};
 
 /// The target has one slot for each variable.
 pub struct Variables {
@@ -78,4 +79,17 @@ pub fn load(source: &Opened, varmap: &VarMap) -> Result<()> {
     }
     source.note_load(&plan);
     Ok(())
+}
+
+pub fn save(source: &Opened, varmap: &VarMap, args: &SaveArgs) -> Result<Saved> {
+    let Variables { variables, target } = Variables::of(varmap)?;
+    let mut by_id = HashMap::default();
+    let held = |(variable, slot): (&Var, &Slot)| {
+        by_id
+            .entry(slot.id)
+            .or_insert_with(|| tensors::held(variable, slot.dtype))
+            .clone()
+    };
+    let values: Vec<_> = variables.iter().zip(&target.slots).map(held).collect();
+    model::from_source(source, &target, &values, args)
 }

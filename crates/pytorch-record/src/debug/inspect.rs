@@ -3,10 +3,9 @@
 use foldhash::HashSet;
 use serde::Serialize;
 use serde_json::Value as Json;
-use serde_pickle::Value as Plain;
 
 use crate::error::Result;
-use crate::format::values::key_name;
+use crate::format::values::to_json;
 use crate::key::Key;
 use crate::opened::{Opened, RecordTensor};
 use crate::read::stats::Stats;
@@ -110,30 +109,6 @@ impl Inspection {
             values: values.ok().and_then(to_json).unwrap_or_default(),
         })
     }
-}
-
-/// `None` for a dict with nothing plain in it, such as a state dict.
-fn to_json(value: Plain) -> Option<Json> {
-    Some(match value {
-        Plain::Dict(items) => {
-            let items = items
-                .into_iter()
-                .filter_map(|(key, value)| Some((key_name(key), to_json(value)?)));
-            let items: serde_json::Map<_, _> = items.collect();
-            return (!items.is_empty()).then_some(Json::Object(items));
-        }
-        Plain::List(elements) | Plain::Tuple(elements) => elements
-            .into_iter()
-            .map(|value| to_json(value).unwrap_or_default())
-            .collect(),
-        Plain::None => Json::Null,
-        Plain::Bool(flag) => flag.into(),
-        Plain::I64(n) => n.into(),
-        Plain::F64(x) if x.is_finite() => x.into(),
-        Plain::String(text) => text.into(),
-        Plain::Bytes(bytes) => format!("({})", text::count(bytes.len(), "byte")).into(),
-        other => other.to_string().into(),
-    })
 }
 
 fn value_rows(key: &str, value: &Json, rows: &mut Vec<Vec<Cell>>) {

@@ -57,6 +57,13 @@ pub struct Nesting {
 }
 
 impl Values {
+    pub fn all_metadata(&self) -> BTreeMap<String, String> {
+        match self {
+            Self::Metadata(metadata) => metadata.clone(),
+            _ => BTreeMap::new(),
+        }
+    }
+
     /// An entry of a safetensors file's metadata.
     pub fn metadata(&self, name: &str) -> Option<&str> {
         match self {

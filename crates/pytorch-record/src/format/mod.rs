@@ -7,7 +7,7 @@ mod container;
 pub mod folder;
 #[cfg(feature = "hub")]
 mod hub;
-mod pickle;
+pub mod pickle;
 mod safetensors;
 mod shards;
 pub mod sniff;
@@ -20,3 +20,9 @@ mod zip;
 pub use checkpoint::{Checkpoint, Stored, Values, check_tensor_count};
 pub use folder::Folder;
 pub use source::{Location, file_in_folder};
+
+/// Whether a file is a plain `torch.save`, and no archive, script or other format.
+pub fn is_torch_save(file: &crate::io::Blob) -> bool {
+    let opened = container::open(file);
+    opened.is_ok_and(|checkpoint| ["torch zip", "torch legacy"].contains(&&*checkpoint.format))
+}

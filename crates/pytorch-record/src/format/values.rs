@@ -14,6 +14,7 @@ use crate::error::{Result, bail, error};
 use crate::key::Key;
 use crate::tensor::Tensor;
 use crate::{limits, text};
+use serde_json::Value as Json;
 
 /// Deserializing recurses, so it gets less room than keys do.
 const MOST_LEVELS: usize = 64;
@@ -116,6 +117,30 @@ pub fn key_name(key: HashableValue) -> String {
         HashableValue::String(name) => name,
         other => other.to_string(),
     }
+}
+
+/// `None` for a dict with nothing plain in it, such as a state dict.
+pub fn to_json(value: Plain) -> Option<Json> {
+    Some(match value {
+        Plain::Dict(items) => {
+            let items = items
+                .into_iter()
+                .filter_map(|(key, value)| Some((key_name(key), to_json(value)?)));
+            let items: serde_json::Map<_, _> = items.collect();
+            return (!items.is_empty()).then_some(Json::Object(items));
+        }
+        Plain::List(elements) | Plain::Tuple(elements) => elements
+            .into_iter()
+            .map(|value| to_json(value).unwrap_or_default())
+            .collect(),
+        Plain::None => Json::Null,
+        Plain::Bool(flag) => flag.into(),
+        Plain::I64(n) => n.into(),
+        Plain::F64(x) if x.is_finite() => x.into(),
+        Plain::String(text) => text.into(),
+        Plain::Bytes(bytes) => format!("({})", text::count(bytes.len(), "byte")).into(),
+        other => other.to_string().into(),
+    })
 }
 
 fn descend(mut value: Plain, mut path: &str) -> Result<Plain> {

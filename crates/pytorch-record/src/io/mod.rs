@@ -2,10 +2,11 @@
 
 pub mod input;
 pub mod replace;
+pub mod staging;
 mod text_file;
 
 pub use input::{Blob, Cursor, Input, write_all_at};
-pub use text_file::{Entries, read_config, read_json, read_text};
+pub use text_file::{Entries, edit_config, read_config, read_json, read_text};
 
 use std::path::Path;
 

@@ -51,6 +51,11 @@ impl Replacement {
         })
     }
 
+    /// For a file that will be moved on to `path`, where it may replace an old one.
+    pub fn stand_for(&mut self, path: PathBuf, has_old_file: bool) {
+        (self.path, self.has_old_file) = (path, has_old_file);
+    }
+
     pub fn append(&self, bytes: &[u8]) -> Result<()> {
         let written = self.sibling.as_file().write_all(bytes);
         written.map_err(|cause| write_error(&self.path, cause))

@@ -42,17 +42,30 @@ pub fn read_json<T: DeserializeOwned>(blob: &Blob) -> Result<T> {
 
 /// JSON as Python writes it. `NaN` and `Infinity`, which real configs hold, read as `null`.
 pub fn read_config<T: DeserializeOwned>(blob: &Blob) -> Result<T> {
+    parse_json(&replace_non_finite(&read_text(blob)?, |_| "null".into()))
+}
+
+/// The config's text after `edit`, with its `NaN` and `Infinity` as they were.
+pub fn edit_config(blob: &Blob, edit: impl FnOnce(&mut serde_json::Value)) -> Result<String> {
+    let disguise = |number: &str| format!(r#""\u0000{number}""#);
+    let mut config = parse_json(&replace_non_finite(&read_text(blob)?, disguise))?;
+    edit(&mut config);
+    let mut text = format!("{config:#}\n");
+    for number in ["NaN", "Infinity", "-Infinity"] {
+        text = text.replace(&disguise(number), number);
+    }
+    Ok(text)
+}
+
+fn replace_non_finite(json: &str, replacement: impl Fn(&str) -> String) -> String {
     static STRING_OR_NON_FINITE: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"(?<string>"(?:[^"\\]|\\.)*")|NaN|-?Infinity"#).expect("a valid pattern")
     });
-    let text = read_text(blob)?;
-    let standard = STRING_OR_NON_FINITE.replace_all(&text, |found: &Captures<'_>| {
-        found
-            .name("string")
-            .map_or("null", |string| string.as_str())
-            .to_owned()
-    });
-    parse_json(&standard)
+    let replace = |found: &Captures<'_>| match found.name("string") {
+        Some(string) => string.as_str().to_owned(),
+        None => replacement(&found[0]),
+    };
+    STRING_OR_NON_FINITE.replace_all(json, replace).into()
 }
 
 fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T> {

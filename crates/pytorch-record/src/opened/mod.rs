@@ -4,7 +4,6 @@
 mod open;
 mod tensor;
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
@@ -23,6 +22,7 @@ use crate::report::page::{Page, Render};
 use crate::report::{Report, load_page};
 use crate::rewrite::{Entry, Rewriter, Table};
 use crate::tensor::Tensor;
+use crate::write::Inputs;
 use crate::{limits, suggest, text};
 
 pub struct Opened {
@@ -40,13 +40,6 @@ pub struct Opened {
     pub options: Options,
     /// What the last load that succeeded unwrapped.
     unwrapped: Mutex<Option<String>>,
-}
-
-/// The files that a source is read from.
-pub struct Inputs {
-    pub source: Vec<PathBuf>,
-    /// An adapter's.
-    pub others: Vec<PathBuf>,
 }
 
 impl std::fmt::Debug for Opened {

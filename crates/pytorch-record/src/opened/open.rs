@@ -2,13 +2,14 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::{Inputs, Opened};
+use super::Opened;
 use crate::args::{LoadArgs, RuleSource};
 use crate::error::{Error, Result, bail};
 use crate::format::{Checkpoint, Location};
 use crate::key::Key;
 use crate::rewrite::{Adapter, Compiled, Fp8, Rewriter, Rule, RulesFile, Unplaced, rust_string};
 use crate::suggest;
+use crate::write::Inputs;
 
 /// A source whose rules may have failed. It is then as far as it got, to be printed.
 pub struct Attempt {

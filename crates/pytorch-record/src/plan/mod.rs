@@ -4,6 +4,7 @@
 mod binding;
 mod copies;
 mod fault;
+mod fresh;
 mod hazards;
 mod orientation;
 mod reading;
@@ -33,6 +34,8 @@ pub struct Plan {
     pub unused: Vec<usize>,
     /// Slots that may keep their initial values.
     pub left_alone: Vec<usize>,
+    /// Those of them that must.
+    pub fresh: Vec<fresh::Fresh>,
     pub ignored: Vec<unused::Ignored>,
     /// Other branches that hold a set of the same weights.
     pub rivals: Vec<String>,
@@ -85,6 +88,7 @@ impl Plan {
                 .collect(),
             ..Self::default()
         };
+        fresh::set_aside(fitting, &mut plan);
         let is_reversed = orientation::settle(fitting, &mut plan);
         binding::bind_all(fitting, &is_reversed, &mut plan);
         plan.account_for_slots(fitting);
@@ -139,7 +143,8 @@ impl Plan {
                 continue;
             }
             let is_allowed = |name: &str| rewriter.states_of(name, Statement::AllowMissing);
-            if is_allowed(&slot.path) || is_allowed(&slot.spellings[0].key) {
+            let is_fresh = rewriter.states_of(&slot.path, Statement::FreshModule);
+            if is_fresh || is_allowed(&slot.path) || is_allowed(&slot.spellings[0].key) {
                 self.left_alone.push(number);
             } else {
                 self.missing.push(number);

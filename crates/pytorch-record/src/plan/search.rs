@@ -79,7 +79,8 @@ impl<'a> Search<'a> {
 
     fn try_branches(&mut self) {
         let (rewriter, slots) = (self.rewriter, &self.target.slots);
-        let may_miss = rewriter.states(Statement::AllowMissing);
+        let may_miss =
+            rewriter.states(Statement::AllowMissing) || rewriter.states(Statement::FreshModule);
         let fewest_tensors = if may_miss {
             1
         } else {
@@ -259,9 +260,12 @@ fn find_strays(rewriter: &Rewriter, target: &Target, left_out: &HashSet<usize>, 
             .as_ref()
             .is_some_and(|binding| matches!(binding.steps[..], [Step::TiedTo(_), ..]))
     };
-    let tied = (0..target.slots.len())
-        .filter(is_tied)
-        .chain(plan.left_alone.iter().copied());
+    let tied =
+        (0..target.slots.len())
+            .filter(is_tied)
+            .chain(plan.left_alone.iter().copied().filter(|&number| {
+                !rewriter.states_of(&target.slots[number].path, Statement::FreshModule)
+            }));
     let optional = tied
         .map(|number| &target.slots[number].spellings[0].key)
         .chain(&target.absent);

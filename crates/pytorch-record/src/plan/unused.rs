@@ -35,6 +35,8 @@ pub struct Ignored {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Reason {
     Allowed,
+    /// It is a fresh module's.
+    Replaced,
     Inert,
     /// The same view of the same storage as this entry, which was used.
     AliasOf(usize),
@@ -91,6 +93,11 @@ pub(super) fn account_for_entries(fitting: Fitting<'_>, plan: &mut Plan) {
         target,
     } = fitting;
     let uses = uses(fitting, plan);
+    let replaced: HashSet<_> = plan
+        .fresh
+        .iter()
+        .flat_map(|fresh| fresh.replaced())
+        .collect();
     let mut leftovers = Vec::new();
     for (position, entry) in table
         .entries
@@ -98,7 +105,11 @@ pub(super) fn account_for_entries(fitting: Fitting<'_>, plan: &mut Plan) {
         .enumerate()
         .filter(|&(position, _)| uses[position] != Use::Whole)
     {
-        let reason = if is_allowed(rewriter, entry) {
+        let reason = if replaced.contains(&position)
+            || rewriter.states_of(&entry.key, Statement::FreshModule)
+        {
+            Reason::Replaced
+        } else if is_allowed(rewriter, entry) {
             Reason::Allowed
         } else if is_named_inert(&entry.key, entry.tensor.shape())
             && !has_learned_frequencies(entry)

@@ -12,6 +12,7 @@ pub mod stats;
 pub mod stream;
 pub mod workers;
 
+pub use evaluate::arithmetic::{block_norms, read_f64, singular_value};
 pub use raw::pages::{Buffer, with_room};
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};

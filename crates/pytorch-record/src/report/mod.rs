@@ -200,6 +200,7 @@ fn describe(step: Step, target: &Target) -> String {
 fn explain(reason: Reason) -> &'static str {
     match reason {
         Reason::Allowed => "allowed to go unused",
+        Reason::Replaced => "its module is fresh",
         Reason::Inert => "an inert buffer",
         Reason::AliasOf(_) => "an alias of a tensor that was used",
         Reason::CopyOf(_) => "an equal copy of a tensor that was used",

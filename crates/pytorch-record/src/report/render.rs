@@ -150,7 +150,7 @@ fn add_exemptions(report: &Report, page: &mut Page) {
     let left_alone = report
         .left_alone
         .iter()
-        .map(|path| row("left alone", path, "allowed to be missing"));
+        .map(|path| row("left alone", path, "keeps its initial values"));
     let rows = fold(ignored.chain(left_alone)).into_iter();
     page.table(
         &[],

@@ -4,6 +4,7 @@
 pub mod cover;
 mod file;
 mod fp8;
+pub mod history;
 mod lora;
 pub mod parametrization;
 mod pattern;
@@ -16,7 +17,7 @@ pub use file::RulesFile;
 pub use fp8::Fp8;
 pub use lora::{Adapter, Unplaced};
 pub use pattern::{compile_regex, escape_pattern, escape_replacement};
-pub use rule::{Action, Compiled, Edit, INDEX, Rule, Statement, Transform, rust_string};
+pub use rule::{Action, Compiled, Edit, INDEX, Rule, Statement, Transform, cut, rust_string};
 pub use table::{Entry, Pairing, Step, Table};
 
 use crate::error::{Error, Result, bail, error};

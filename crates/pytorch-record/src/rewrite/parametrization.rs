@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::history::Making;
 use super::table::{Entry, Table};
 use crate::error::{Result, error};
 use crate::key::Key;
@@ -125,6 +126,14 @@ impl Parts {
 }
 
 impl Parametrization {
+    pub fn folded(self, parts: &[&Entry], key: &str) -> Result<Entry> {
+        let making = Making::Folded {
+            parts: parts.iter().copied().cloned().collect(),
+            parametrization: self,
+        };
+        Ok(Entry::made(making, key.into(), self.fold(parts)?))
+    }
+
     /// The weight that PyTorch computes in eval mode.
     pub fn fold(self, parts: &[&Entry]) -> Result<Tensor> {
         parts

@@ -6,6 +6,7 @@ use foldhash::{HashMap, HashMapExt};
 use regex::Regex;
 use smallvec::{SmallVec, smallvec};
 
+use super::history::History;
 use crate::error::{Error, Result, bail, error};
 use crate::format::{Stored, check_tensor_count};
 use crate::read::Request;
@@ -31,6 +32,7 @@ pub struct Entry {
     pub origins: SmallVec<[usize; 2]>,
     pub steps: SmallVec<[Step; 4]>,
     pub marks: Marks,
+    pub history: History,
 }
 
 /// A tensor that has left the table.
@@ -192,22 +194,8 @@ impl Entry {
             origins: smallvec![origin],
             steps: SmallVec::new(),
             marks: Marks::default(),
+            history: History::Untouched,
         }
-    }
-
-    /// An entry with the trails of all its parts.
-    pub fn made_of(parts: &[&Self], key: Arc<str>, tensor: Tensor) -> Self {
-        let mut whole = Self {
-            key,
-            tensor,
-            ..parts[0].clone()
-        };
-        for part in &parts[1..] {
-            whole.origins.extend_from_slice(&part.origins);
-            whole.marks.lacks_scale |= part.marks.lacks_scale;
-            part.steps.iter().for_each(|&step| whole.took(step));
-        }
-        whole
     }
 
     /// The first stored tensor that it is made of.

@@ -6,7 +6,7 @@ use foldhash::HashSet;
 use super::Suggestion;
 use super::words::Words;
 use crate::key::{Key, Numbered, is_index};
-use crate::plan::{Choice, FaultKind, Plan, Target};
+use crate::plan::{Choice, FaultKind, Plan, Target, TargetKind};
 use crate::rewrite::cover::values_by_place;
 use crate::rewrite::parametrization::Parts;
 use crate::rewrite::{Rule, Statement, escape_pattern};
@@ -14,6 +14,7 @@ use crate::text;
 
 /// A longer pattern is no help.
 const MOST_PATTERN_BYTES: usize = 600;
+const MOST_FRESH_MODULES: usize = 3;
 
 /// The largest module of which nothing is in use, or a lone tensor.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,10 +52,20 @@ pub fn offer(target: &Target, plan: &Plan) -> Vec<Suggestion> {
         return Vec::new();
     }
 
-    let mut suggestions = Vec::new();
+    let mut suggestions = Vec::from_iter(resized_heads(target, plan));
     let filled = plan.bound().map(|(number, _)| &*target.slots[number].path);
     let empty = spares(missing.iter().map(|slot| &*slot.path), filled);
-    if let Some(rule) = exempt(&empty, Statement::AllowMissing) {
+    let is_one_module =
+        |spare: &Spare<'_>| !spare.is_tensor && !spare.path.split('.').any(is_index);
+    if target.kind == TargetKind::Model
+        && (1..=MOST_FRESH_MODULES).contains(&empty.len())
+        && empty.iter().all(is_one_module)
+    {
+        suggestions.push(ask_if_fresh(
+            empty.iter().map(|spare| spare.path),
+            "new, and to be trained",
+        ));
+    } else if let Some(rule) = exempt(&empty, Statement::AllowMissing) {
         suggestions.push(ask("should these keep their initial values?", rule));
     }
     let used = plan
@@ -73,6 +84,46 @@ pub fn offer(target: &Target, plan: &Plan) -> Vec<Suggestion> {
         );
     }
     suggestions
+}
+
+/// A head for other classes differs from the file's in its outputs alone.
+fn resized_heads(target: &Target, plan: &Plan) -> Option<Suggestion> {
+    let mut heads = Vec::new();
+    for fault in plan
+        .faults
+        .iter()
+        .filter(|fault| fault.kind == FaultKind::Shape)
+    {
+        let (expected, found) = (fault.expected.as_ref()?, fault.found.as_ref()?);
+        if expected.shape.get(1..)? != found.shape.get(1..)? {
+            return None;
+        }
+        heads.push(Key(&expected.key).parent());
+    }
+    let heads = text::distinct(heads);
+    let are_heads = heads
+        .iter()
+        .all(|head| !head.is_empty() && !Words::new(head).has("embedding"));
+    let is_likely = are_heads
+        && target.kind == TargetKind::Model
+        && (1..=MOST_FRESH_MODULES).contains(&heads.len());
+    is_likely.then(|| {
+        ask_if_fresh(
+            heads.into_iter(),
+            "for other classes than the file's, and to be trained",
+        )
+    })
+}
+
+fn ask_if_fresh<'a>(modules: impl Iterator<Item = Key<'a>> + Clone, what: &str) -> Suggestion {
+    let rules = modules
+        .clone()
+        .map(|module| Rule::new(module.0, Statement::FreshModule))
+        .collect();
+    Suggestion::Open(Choice {
+        question: format!("is {} {what}?", text::join(modules, " with ")),
+        answers: vec![rules],
+    })
 }
 
 fn ask(question: &str, rule: Rule) -> Suggestion {

@@ -145,6 +145,11 @@ impl DType {
         }
     }
 
+    /// In the `torch` module.
+    pub(crate) fn torch_name(self) -> &'static str {
+        self.row().torch
+    }
+
     /// From the name of a dtype in the `torch` module.
     pub(crate) fn from_torch(name: &str) -> Option<Self> {
         let name = if matches!(name, "bits1x8" | "bits2x4" | "bits4x2") {

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::OnceLock;
 
+use super::held::Held;
 use super::layout::check_shape;
 use super::{DType, Dims, Layout, Tensor, Tile};
 use crate::error::{Result, bail};
@@ -54,6 +55,7 @@ pub enum Operation {
         first: Tensor,
         twins: Vec<Twin>,
     },
+    Held(Held),
     /// The one tensor of a file that is parsed only if it is needed.
     Unopened {
         file: Blob,
@@ -133,7 +135,7 @@ pub struct Twin {
 }
 
 impl Operation {
-    fn inputs(&self) -> Vec<&Tensor> {
+    pub(super) fn inputs(&self) -> Vec<&Tensor> {
         match self {
             Self::Packed(input) | Self::Cast(input) | Self::Fixed { input, .. } => vec![input],
             Self::Tiled(tiles) => tiles.iter().map(|tile| &tile.tensor).collect(),
@@ -157,8 +159,26 @@ impl Operation {
                 .map(|twin| &twin.tensor)
                 .chain([first])
                 .collect(),
-            Self::Unopened { .. } => Vec::new(),
+            Self::Held(_) | Self::Unopened { .. } => Vec::new(),
         }
+    }
+}
+
+impl SpectralNorm {
+    pub fn new(weight: &Tensor, dim: usize, left: &Tensor, right: &Tensor) -> Option<Self> {
+        let outputs = weight.shape()[dim];
+        let inputs = weight.count().checked_div(outputs)?;
+        if left.shape() != [outputs] || right.shape() != [inputs] || !weight.dtype.is_float() {
+            return None;
+        }
+        let others = (0..weight.shape().len()).filter(|&other| other != dim);
+        let order: Dims = [dim].into_iter().chain(others).collect();
+        Some(Self {
+            weight: weight.clone(),
+            matrix: weight.permute(&order).reshape(&[outputs, inputs]),
+            left: left.clone(),
+            right: right.clone(),
+        })
     }
 }
 
@@ -276,19 +296,7 @@ impl Tensor {
 
     /// `None` unless the vectors fit this weight, whose outputs lie along `dim`.
     pub fn over_spectral_norm(&self, dim: usize, left: &Self, right: &Self) -> Option<Self> {
-        let outputs = self.shape()[dim];
-        let inputs = self.count().checked_div(outputs)?;
-        if left.shape() != [outputs] || right.shape() != [inputs] || !self.dtype.is_float() {
-            return None;
-        }
-        let others = (0..self.shape().len()).filter(|&other| other != dim);
-        let order: Dims = [dim].into_iter().chain(others).collect();
-        let norm = SpectralNorm {
-            weight: self.clone(),
-            matrix: self.permute(&order).reshape(&[outputs, inputs]),
-            left: left.clone(),
-            right: right.clone(),
-        };
+        let norm = SpectralNorm::new(self, dim, left, right)?;
         Some(Self::derived(
             self.dtype.at_least_f32(),
             self.shape(),
@@ -402,7 +410,7 @@ pub fn block_grid(shape: &[usize], block: &[usize]) -> Layout {
 }
 
 /// The elements of a direction that share one gain.
-fn norm_block(direction: &[usize], gain: &[usize]) -> Option<Dims> {
+pub fn norm_block(direction: &[usize], gain: &[usize]) -> Option<Dims> {
     if gain.iter().all(|&len| len == 1) {
         return Some(direction.into());
     }

@@ -3,6 +3,7 @@
 
 mod dtype;
 pub mod expression;
+pub mod held;
 pub mod layout;
 pub mod storage;
 mod tiles;

@@ -68,14 +68,7 @@ impl Storage {
 
     /// Compares pieces that cover the storage, in order, with its recorded CRC.
     pub fn verify(&self, pieces: &[Checksummed]) -> Result<()> {
-        let crcs = pieces
-            .iter()
-            .map(|piece| Hasher::new_with_initial_len(piece.crc, piece.len));
-        let whole = crcs.reduce(|mut whole, piece| {
-            whole.combine(&piece);
-            whole
-        });
-        check_crc(self.crc, whole.map_or(0, Hasher::finalize))?;
+        check_crc(self.crc, combined_crc(pieces))?;
         self.verified.store(true, Relaxed);
         Ok(())
     }
@@ -89,6 +82,18 @@ impl Checksummed {
             crc: crc32fast::hash(bytes),
         }
     }
+}
+
+/// Of pieces that follow each other.
+pub fn combined_crc(pieces: &[Checksummed]) -> u32 {
+    let crcs = pieces
+        .iter()
+        .map(|piece| Hasher::new_with_initial_len(piece.crc, piece.len));
+    let whole = crcs.reduce(|mut whole, piece| {
+        whole.combine(&piece);
+        whole
+    });
+    whole.map_or(0, Hasher::finalize)
 }
 
 pub fn check_crc(recorded: Option<u32>, actual: u32) -> Result<()> {

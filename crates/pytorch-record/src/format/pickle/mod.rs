@@ -3,7 +3,7 @@
 
 mod literal;
 mod machine;
-mod opcodes;
+pub mod opcodes;
 mod python;
 mod stream;
 

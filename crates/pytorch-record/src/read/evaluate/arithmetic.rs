@@ -71,15 +71,7 @@ impl Piece<'_> {
         derived: &Derived,
         norm: &SpectralNorm,
     ) -> Result<()> {
-        let &singular_value = derived.prepared(|| {
-            let (left, right) = (read_f64(&norm.left)?, read_f64(&norm.right)?);
-            let mut sum = 0.0;
-            for_each_row(&norm.matrix, |position, row| {
-                let product: f64 = row.iter().zip(&right).map(|(a, b)| a * b).sum();
-                sum += left[position / right.len()] * product;
-            })?;
-            Ok(sum)
-        })?;
+        let &singular_value = derived.prepared(|| singular_value(norm))?;
         self.map_values(&norm.weight, |value| value / singular_value)
     }
 
@@ -134,7 +126,23 @@ impl Piece<'_> {
     }
 }
 
-fn read_f64(tensor: &Tensor) -> Result<Vec<f64>> {
+/// As the two vectors estimate it.
+pub fn singular_value(norm: &SpectralNorm) -> Result<f64> {
+    let (left, right) = (read_f64(&norm.left)?, read_f64(&norm.right)?);
+    let mut sum = 0.0;
+    for_each_row(&norm.matrix, |position, row| {
+        let product: f64 = row.iter().zip(&right).map(|(a, b)| a * b).sum();
+        sum += left[position / right.len()] * product;
+    })?;
+    Ok(sum)
+}
+
+/// The Euclidean norm of each block of the given size.
+pub fn block_norms(tensor: &Tensor, block: &[usize]) -> Result<Vec<f64>> {
+    Blocks::new(tensor.shape(), block).norms(tensor)
+}
+
+pub fn read_f64(tensor: &Tensor) -> Result<Vec<f64>> {
     Ok(Reader::read_serially(tensor, DType::F64)?.into_vec())
 }
 

@@ -1,6 +1,6 @@
 //! Computes one piece of a derived tensor.
 
-mod arithmetic;
+pub mod arithmetic;
 mod sparse;
 
 use super::{Context, cast};
@@ -52,6 +52,7 @@ impl Piece<'_> {
                 self.read(first)?;
                 twins.iter().try_for_each(|twin| self.compare_with(twin))
             }
+            Operation::Held(held) => held.on_host()?.read(self.start, self.out),
             Operation::Unopened { file, open } => {
                 self.read(derived.prepared(|| as_described(open(file)?, derived))?)
             }

@@ -9,6 +9,7 @@ use super::Kind;
 use super::spelling::{Spelling, Value};
 use crate::error::{Result, bail, error};
 use crate::format::check_tensor_count;
+use crate::rewrite::history::{Making, Run};
 use crate::rewrite::parametrization::{Parametrization, Parts};
 use crate::rewrite::pattern::{groups_used, replace};
 use crate::rewrite::table::{Entry, Replacements, Step, Table};
@@ -196,15 +197,12 @@ impl Edit {
             Self::Rename { to, repeat } => return rename(regex, to, *repeat, step, table),
             Self::Drop => table.remove(step, |entry| regex.is_match(&entry.key)),
             Self::Split { into, dim, sizes } => table.replace_matches(regex, step, |entry| {
-                let parts = split(&entry.tensor, *dim, into.len(), sizes.as_deref())?;
-                let part = |(tensor, to): (Tensor, &String)| {
-                    Ok(Entry {
-                        key: replace(regex, &entry.key, to)?,
-                        tensor,
-                        ..entry.clone()
-                    })
+                let whole = Arc::new(entry.clone());
+                let runs = split(entry.tensor.shape(), *dim, into.len(), sizes.as_deref())?;
+                let part = |(run, to): (Run, &String)| {
+                    Ok(cut(&whole, run, replace(regex, &entry.key, to)?))
                 };
-                parts.into_iter().zip(into).map(part).collect()
+                runs.into_iter().zip(into).map(part).collect()
             })?,
             Self::Concat { to, dim } => concat(regexes, to, *dim, step, table)?,
             Self::Stack { to, dim } => stack(regex, to, *dim, step, table)?,
@@ -245,20 +243,26 @@ fn rename(
             }
             counts.resize(counts.len().max(round + 1), 0);
             counts[round] += 1;
-            entry.key = key;
+            entry.rename(key);
             entry.took(step);
         }
     }
     Ok(counts)
 }
 
-fn split(
-    tensor: &Tensor,
-    dim: isize,
-    parts: usize,
-    sizes: Option<&[usize]>,
-) -> Result<Vec<Tensor>> {
-    let shape = tensor.shape();
+pub fn cut(whole: &Arc<Entry>, run: Run, key: Arc<str>) -> Entry {
+    let tensor = whole.tensor.narrow(run.dim, run.start, run.len);
+    Entry::made(
+        Making::Cut {
+            whole: whole.clone(),
+            run,
+        },
+        key,
+        tensor,
+    )
+}
+
+fn split(shape: &[usize], dim: isize, parts: usize, sizes: Option<&[usize]>) -> Result<Vec<Run>> {
     let dim = axis(dim, shape)?;
     let equal = vec![shape[dim] / parts; parts];
     let lengths = sizes.unwrap_or(&equal);
@@ -276,7 +280,13 @@ fn split(
             "dimension {dim} of {shape:?} does not split into {wanted}"
         );
     }
-    Ok(tensor.split(dim, lengths))
+    let mut runs = Vec::with_capacity(parts);
+    let mut start = 0;
+    for &len in lengths {
+        runs.push(Run { dim, start, len });
+        start += len;
+    }
+    Ok(runs)
 }
 
 fn concat(regexes: &[Regex], to: &str, dim: isize, step: Step, table: &mut Table) -> Result<usize> {
@@ -292,7 +302,8 @@ fn concat(regexes: &[Regex], to: &str, dim: isize, step: Step, table: &mut Table
     }
     join(members, Some(regexes.len()), step, table, |parts| {
         let tensors: Vec<_> = parts.iter().map(|part| part.tensor.clone()).collect();
-        Tensor::concat(&tensors, axis(dim, tensors[0].shape())?)
+        let dim = axis(dim, tensors[0].shape())?;
+        Ok((Tensor::concat(&tensors, dim)?, dim))
     })
 }
 
@@ -331,7 +342,7 @@ fn stack(regex: &Regex, to: &str, dim: isize, step: Step, table: &mut Table) -> 
             .iter()
             .map(|part| part.tensor.reshape(&layer_shape))
             .collect();
-        Tensor::concat(&layers, dim)
+        Ok((Tensor::concat(&layers, dim)?, dim))
     })
 }
 
@@ -343,12 +354,21 @@ fn unstack(regex: &Regex, to: &str, dim: isize, entry: &Entry) -> Result<Vec<Ent
         bail!(Usage, "dimension {dim} is empty");
     }
     check_tensor_count(count)?;
+    let whole = Arc::new(entry.clone());
     let layer = |index| {
         let key = replace(regex, &entry.key, &with_index(to, index))?;
-        Ok(Entry {
+        let layer = cut(
+            &whole,
+            Run {
+                dim,
+                start: index,
+                len: 1,
+            },
             key,
-            tensor: entry.tensor.narrow(dim, index, 1).reshape(&shape),
-            ..entry.clone()
+        );
+        Ok(Entry {
+            tensor: layer.tensor.reshape(&shape),
+            ..layer
         })
     };
     (0..count).map(layer).collect()
@@ -375,13 +395,13 @@ fn index_group(regex: &Regex, to: &str) -> Result<usize> {
 }
 
 /// Makes one entry of the members of each key. Their places must count from 0, up to `size` if
-/// that is known.
+/// that is known. `combine` gives the tensor, and the dimension that the parts lie along.
 fn join(
     members: Vec<Member>,
     size: Option<usize>,
     step: Step,
     table: &mut Table,
-    combine: impl Fn(&[&Entry]) -> Result<Tensor>,
+    combine: impl Fn(&[&Entry]) -> Result<(Tensor, usize)>,
 ) -> Result<usize> {
     let count = members.len();
     let mut replacements = Replacements::default();
@@ -409,9 +429,13 @@ fn join(
                 text::list(parts.iter().map(|part| &part.key))
             );
         }
-        let tensor = combine(&parts).map_err(|error| error.within(&key))?;
+        let (tensor, dim) = combine(&parts).map_err(|error| error.within(&key))?;
         replacements.extend(group.iter().map(|member| (member.position, Vec::new())));
-        replacements.insert(first_position, vec![Entry::made_of(&parts, key, tensor)]);
+        let parts = parts.into_iter().cloned().collect();
+        replacements.insert(
+            first_position,
+            vec![Entry::made(Making::Joined { parts, dim }, key, tensor)],
+        );
     }
     table.splice(step, replacements);
     Ok(count)
@@ -428,10 +452,11 @@ fn tie(regex: &Regex, to: &str, step: Step, table: &mut Table) -> Result<usize> 
     {
         let key = replace(regex, &entry.key, to)?;
         let Some(&position) = positions.get(&*key) else {
-            added.push(Entry {
-                key,
-                ..entry.clone()
-            });
+            let tied = Making::Tied {
+                original: entry.clone(),
+                key: key.clone(),
+            };
+            added.push(Entry::made(tied, key, entry.tensor.clone()));
             check_tensor_count(table.entries.len() + added.len())?;
             continue;
         };
@@ -482,7 +507,7 @@ fn fold(
             .map(|&position| &table.entries[position])
             .collect();
         let weight = parametrization
-            .fold(&parts)
+            .folded(&parts, &found.weight_key)
             .map_err(|error| error.within(&found.weight_key))?;
         replacements.extend(
             found
@@ -490,10 +515,7 @@ fn fold(
                 .iter()
                 .map(|&position| (position, Vec::new())),
         );
-        replacements.insert(
-            found.positions[0],
-            vec![Entry::made_of(&parts, found.weight_key.into(), weight)],
-        );
+        replacements.insert(found.positions[0], vec![weight]);
         count += 1;
     }
     table.splice(step, replacements);

@@ -7,7 +7,7 @@ mod spelling;
 mod statement;
 mod transform;
 
-pub use edit::{Edit, INDEX};
+pub use edit::{Edit, INDEX, cut};
 pub use fields::Fields;
 pub use spelling::{rust_string, toml_string};
 pub use statement::Statement;
@@ -16,7 +16,7 @@ pub use transform::Transform;
 use regex::Regex;
 
 use self::spelling::Spelling;
-use super::pattern::compile_regex;
+use super::pattern::{compile_regex, escape_pattern};
 use super::table::{Step, Table};
 use crate::error::{Result, bail};
 use crate::text;
@@ -175,9 +175,8 @@ impl Compiled {
         let rounds = match &self.rule.action {
             Action::Edit(edit) => edit.apply(&self.regexes, step, table),
             Action::Transform(transform) => {
-                let changed = table.replace_matches(regex, step, |entry| {
-                    Ok(vec![transform.apply(entry.clone())?])
-                });
+                let changed =
+                    table.replace_matches(regex, step, |entry| Ok(vec![transform.apply(entry)?]));
                 changed.map(|count| vec![count])
             }
             Action::Statement(Statement::AllowUnused) => {
@@ -193,6 +192,10 @@ impl Compiled {
 }
 
 fn checked_regexes(rule: &Rule) -> Result<Vec<Regex>> {
+    if rule.action == Action::Statement(Statement::FreshModule) {
+        let path = escape_pattern(rule.patterns[0].trim_end_matches('.'));
+        return Ok(vec![compile_regex(&format!(r"^{path}(\.|$)"))?]);
+    }
     let regexes = rule
         .patterns
         .iter()

@@ -9,6 +9,8 @@ pub enum Statement {
     /// About keys. The others are about paths in the model.
     AllowUnused,
     AllowMissing,
+    /// Its pattern is a module's path, and no regex.
+    FreshModule,
     NormFirst(bool),
     /// Whether the model holds a matrix as `[in, out]`.
     InputsFirst(bool),
@@ -18,6 +20,7 @@ pub enum Statement {
 pub const KINDS: &[Kind] = &[
     ("allow_unused", |_| Ok(Statement::AllowUnused.into())),
     ("allow_missing", |_| Ok(Statement::AllowMissing.into())),
+    ("fresh_module", |_| Ok(Statement::FreshModule.into())),
     ("norm_first", |fields| {
         Ok(Statement::NormFirst(fields.required("value")?).into())
     }),
@@ -40,6 +43,7 @@ impl Statement {
         match self {
             Self::AllowUnused => Spelling::of("allow_unused"),
             Self::AllowMissing => Spelling::of("allow_missing"),
+            Self::FreshModule => Spelling::of("fresh_module"),
             Self::NormFirst(value) => Spelling::of("norm_first").literal("value", value),
             Self::InputsFirst(value) => Spelling::of("inputs_first").literal("value", value),
             Self::RotaryAsStored => Spelling::of("rotary_as_stored").without_pattern(),

@@ -3,6 +3,7 @@
 use super::Kind;
 use super::spelling::{Spelling, Value};
 use crate::error::{Result, bail};
+use crate::rewrite::history::Making;
 use crate::rewrite::table::{Entry, Marks, Pairing};
 use crate::tensor::layout::{axis, check_shape, is_permutation};
 use crate::tensor::{DType, Dims, Tensor};
@@ -136,16 +137,64 @@ impl Transform {
         }
     }
 
-    pub(super) fn apply(&self, mut entry: Entry) -> Result<Entry> {
+    pub fn apply(&self, input: &Entry) -> Result<Entry> {
         match *self {
-            Self::Cast(dtype) => entry.check_cast(dtype)?,
-            Self::Add(_) | Self::Multiply(_) => entry.check_cast(DType::F64)?,
+            Self::Cast(dtype) => input.check_cast(dtype)?,
+            Self::Add(_) | Self::Multiply(_) => input.check_cast(DType::F64)?,
             _ => {}
         }
-        let changed = self.change(&entry.tensor)?;
-        self.mark(entry.tensor.shape(), &mut entry.marks);
-        entry.tensor = changed;
+        let making = Making::Transformed {
+            input: input.clone(),
+            transform: self.clone(),
+        };
+        let mut entry = Entry::made(making, input.key.clone(), self.change(&input.tensor)?);
+        self.mark(input.tensor.shape(), &mut entry.marks);
         Ok(entry)
+    }
+
+    /// Whether undoing it may not give back the very bits that it started from.
+    pub fn rounds(&self) -> bool {
+        matches!(self, Self::Cast(_) | Self::Add(_) | Self::Multiply(_))
+    }
+
+    /// What `input` would have to hold for this to give `values`.
+    pub fn undo(&self, values: &Tensor, input: &Tensor) -> Result<Tensor> {
+        let inverse = match *self {
+            Self::Transpose | Self::KeepLayout => self.clone(),
+            Self::Cast(_) | Self::Shard { world_size: 1, .. } => Self::KeepLayout,
+            Self::Permute(ref dims) => {
+                let order = order(dims, values.shape())?;
+                let mut back: Vec<_> = (0..order.len() as isize).collect();
+                back.sort_by_key(|&dim| order[dim as usize]);
+                Self::Permute(back)
+            }
+            Self::Reshape(_) => {
+                Self::Reshape(input.shape().iter().map(|&dim| dim as isize).collect())
+            }
+            Self::Rotary {
+                to,
+                head_dim,
+                rotary_dim,
+            } => {
+                let to = match to {
+                    Pairing::Interleaved => Pairing::HalfSplit,
+                    Pairing::HalfSplit => Pairing::Interleaved,
+                };
+                Self::Rotary {
+                    to,
+                    head_dim,
+                    rotary_dim,
+                }
+            }
+            Self::Add(offset) => Self::Add(-offset),
+            Self::Multiply(0.0) => bail!(Usage, "a multiplication by 0 cannot be undone"),
+            Self::Multiply(factor) => Self::Multiply(1.0 / factor),
+            Self::Shard { .. } => bail!(
+                Usage,
+                "the model holds one rank's share of it; gather the ranks, and save through a record without with_shard"
+            ),
+        };
+        inverse.change(values)
     }
 
     fn change(&self, tensor: &Tensor) -> Result<Tensor> {

@@ -1,0 +1,146 @@
+//! A record's own tensors, with the plain values beside them.
+
+use serde_pickle::Value as Plain;
+
+use super::{SaveArgs, Saved, is_dequantized};
+use crate::error::{ErrorKind, Result};
+use crate::format::Values;
+use crate::format::values::{Query, key_name, to_json};
+use crate::opened::Opened;
+use crate::rewrite::Entry;
+use crate::text;
+use crate::write::{Beside, Contents, Format, Item};
+
+/// What safetensors' metadata takes of each top-level value.
+const MOST_ENTRIES: usize = 256;
+const MOST_VALUES: usize = 100_000;
+const MOST_JSON_BYTES: usize = 16 << 10;
+/// Entries that say how to read the tensors.
+const RESERVED: [&str; 2] = ["format", "producer"];
+
+pub fn save(source: &Opened, format: Format, args: &SaveArgs) -> Result<Saved> {
+    let entries = &source.table.entries;
+    let item = |entry: &Entry| {
+        let dtype = entry.dtype_with_floats_as(
+            source
+                .options
+                .float_dtype
+                .filter(|_| !args.keeps_source_dtypes),
+        );
+        entry
+            .check_cast(dtype)
+            .map_err(|error| error.within(&entry.key))?;
+        Ok(Item {
+            key: entry.key.clone(),
+            tensor: entry.tensor.clone(),
+            dtype,
+        })
+    };
+    let admitted = source.admit(entries.iter().map(|entry| (&*entry.key, &entry.tensor)));
+    let items = admitted.and_then(|()| entries.iter().map(item).collect());
+    let mut contents = Contents {
+        items: items.map_err(|error| source.error(error))?,
+        metadata: source.values.all_metadata(),
+        ..Contents::default()
+    };
+    contents.config.dtype = source
+        .options
+        .float_dtype
+        .filter(|_| !args.keeps_source_dtypes);
+    contents.config.is_dequantized = entries.iter().any(is_dequantized);
+    // It would claim Burn's layout for matrices that no longer have it.
+    if entries.iter().any(|entry| entry.marks.is_transposed) {
+        contents.metadata.remove("producer");
+    }
+    if matches!(source.values, Values::Pickle(_) | Values::Saved(_)) {
+        let added = match format {
+            Format::Torch => add_beside(source, &mut contents),
+            Format::Safetensors | Format::Folder => add_as_metadata(source, &mut contents),
+        };
+        if let Err(error) = added {
+            contents
+                .notes
+                .push(format!("Left out the values beside the weights: {error}"));
+        }
+    }
+    super::write_beside(source, contents, format, args)
+}
+
+fn query(path: &str) -> Query<'_> {
+    Query {
+        path,
+        find_tensor: &|_| None,
+        most_entries: usize::MAX,
+        most_values: usize::MAX,
+    }
+}
+
+/// With a top-level key, the output is that branch alone, so that it loads as a state dict.
+fn add_beside(source: &Opened, contents: &mut Contents) -> Result<()> {
+    let prefix = &source.rewriter.prefix;
+    if !prefix.is_empty() {
+        contents.notes.push(format!(
+            "Left out all that lies outside `{}`.",
+            prefix.trim_end_matches('.')
+        ));
+    }
+    let values = match source.values.get(query(prefix.trim_end_matches('.'))) {
+        // The key is a prefix of flat keys, and no dict.
+        Err(error) if error.kind() == ErrorKind::Usage => return Ok(()),
+        values => values?,
+    };
+    let branches = source
+        .rewriter
+        .branches
+        .iter()
+        .filter_map(|branch| branch.strip_prefix(prefix));
+    contents.beside = Some(Beside {
+        values,
+        branches: branches.map(String::from).collect(),
+    });
+    Ok(())
+}
+
+fn add_as_metadata(source: &Opened, contents: &mut Contents) -> Result<()> {
+    let Plain::Dict(values) = source.values.get(Query {
+        most_entries: MOST_ENTRIES + 1,
+        most_values: MOST_VALUES,
+        ..query("")
+    })?
+    else {
+        return Ok(());
+    };
+    let mut left_out = Vec::new();
+    for (name, value) in values {
+        let name = key_name(name);
+        let is_whole = is_whole_as_json(&value);
+        let text = match to_json(value) {
+            None => continue,
+            Some(serde_json::Value::String(text)) => text,
+            Some(json) => json.to_string(),
+        };
+        if is_whole && text.len() <= MOST_JSON_BYTES && !RESERVED.contains(&&*name) {
+            contents.metadata.insert(name, text);
+        } else {
+            left_out.push(name);
+        }
+    }
+    if !left_out.is_empty() {
+        contents.notes.push(format!(
+            "Left out, as no small plain values (a .pt keeps them): {}.",
+            text::list(left_out)
+        ));
+    }
+    Ok(())
+}
+
+fn is_whole_as_json(value: &Plain) -> bool {
+    match value {
+        Plain::Dict(items) => items.len() <= MOST_ENTRIES && items.values().all(is_whole_as_json),
+        Plain::List(elements) | Plain::Tuple(elements) => {
+            elements.len() <= MOST_ENTRIES && elements.iter().all(is_whole_as_json)
+        }
+        Plain::Bytes(_) => false,
+        _ => true,
+    }
+}
