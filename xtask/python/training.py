@@ -25,6 +25,8 @@ def averages() -> None:
         "ema_pytorch": {"ema": {**counters, **prefixed("ema_model", average.state_dict())}},
         "shadow_params": {"ema": {"decay": 0.99, "shadow_params": list(parameters.values())}},
         "parameters_only": {"ema": parameters},
+        "without_dots": {"ema": {key.replace(".", ""): value for key, value in parameters.items()}},
+        "in_optimizer": {"optimizer_states": [{"ema": tuple(parameters.values())}]},
         "moments": {"optimizer": {"exp_avg": moments}},
     }
     for name, more in beside.items():

@@ -269,6 +269,84 @@ fn a_trained_head_beside_the_body_is_not_dropped() {
 }
 
 #[test]
+fn a_trained_head_under_another_name_is_not_dropped() {
+    let [embedding, trained] = [0, 6].map(|offset| build::view("Float", offset, &[3, 2], &[2, 1]));
+    let head = |vb: VarBuilder<'_>| {
+        let embedding = vb.get((3, 2), "embed.weight")?;
+        if vb.contains_tensor("lm_head.weight") {
+            vb.get((3, 2), "lm_head.weight")
+        } else {
+            Ok(embedding)
+        }
+    };
+    let load = |object: Vec<u8>| {
+        model(
+            LoadArgs::from_bytes(build::torch_zip(&object, &Values::counting(&[12], 0).bytes)),
+            head,
+        )
+    };
+    let body = build::dict(&[("embed.weight", &embedding)]);
+    refused(
+        load(build::dict(&[("body", &body), ("head", &trained)])),
+        &["has the shape of lm_head.weight"],
+    );
+    let flat = build::dict(&[("embed.weight", &embedding), ("output.weight", &trained)]);
+    refused(
+        load(flat),
+        &[
+            "is output.weight the model's lm_head.weight?",
+            "//   .with_allow_unused",
+        ],
+    );
+}
+
+#[test]
+fn a_whole_model_under_a_flat_prefix_takes_one_rule() {
+    let under = |prefixes: &[&str]| {
+        prefixes
+            .iter()
+            .flat_map(|prefix| {
+                [
+                    (format!("{prefix}.a.weight"), [2]),
+                    (format!("{prefix}.b.weight"), [3]),
+                ]
+            })
+            .collect::<Vec<_>>()
+    };
+    refused(
+        model(build::shapes(under(&["student", "teacher"])), pair),
+        &[
+            "which of these sets",
+            r#"//   .with_key_remap(r"^teacher\.", "")"#,
+        ],
+    );
+    let towers = under(&["text"])
+        .into_iter()
+        .chain([("vision.a.weight".into(), [2])]);
+    refused(
+        model(build::shapes(towers), pair),
+        &["    .with_key_remap(r\"^text\\.\", \"\")\n    .with_allow_unused(r\"^vision\\.\")"],
+    );
+}
+
+#[test]
+fn a_builder_may_ask_for_layers_until_one_is_refused() {
+    let mut served = 0;
+    let layers = model(
+        build::shapes((0..3).map(|layer| (format!("module.{layer}.weight"), [2]))),
+        |vb| {
+            let layers = (0..)
+                .take_while(|layer| vb.pp(layer).get(2, "weight").is_ok())
+                .count();
+            served += layers;
+            Ok(layers)
+        },
+    );
+    assert_eq!(layers.unwrap(), 3);
+    assert!(served < 200, "{served}");
+}
+
+#[test]
 fn what_may_be_missing_gets_its_initial_values() {
     let args = build::shapes([("a.weight", [2])]).with_allow_missing("^b");
     let build = |vb: VarBuilder<'_>| {

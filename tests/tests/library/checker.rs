@@ -346,6 +346,13 @@ fn a_rotary_rule_settles_only_its_own_part_and_only_the_right_way() {
         load(source().with_rotary_to_interleaved("^decoder", 4)),
         &["`encoder.rope`"],
     );
+    let twice = source()
+        .with_rotary_to_interleaved("_proj", 4)
+        .with_rotary_to_interleaved("q_", 4);
+    refused(
+        read_all(twice),
+        &["an earlier rule has put it in this order"],
+    );
     refused(
         load(source().with_rotary_to_half_split("_proj", 4)),
         &["made half-split"],

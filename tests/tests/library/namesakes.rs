@@ -86,6 +86,24 @@ struct Dense {
 }
 
 #[test]
+fn a_statement_about_an_oblong_weight_raises_the_question_for_its_types_square_ones() {
+    let source =
+        build::shapes([("0.kernel", [2, 2]), ("1.kernel", [3, 2])]).with_inputs_first("^1", true);
+    let layers = vec![
+        Dense {
+            kernel: zeros([2, 2]),
+        },
+        Dense {
+            kernel: zeros([2, 3]),
+        },
+    ];
+    refused(
+        open(source).load_into(layers),
+        &["1 unclear", "0.kernel", "with_inputs_first"],
+    );
+}
+
+#[test]
 fn a_square_weight_of_an_own_type_beside_transposed_ones_needs_a_layout() {
     let source = build::shapes([("0.kernel", [2, 2]), ("1.kernel", [3, 2])]).with_transpose("^1");
     let layers = vec![

@@ -39,6 +39,8 @@ fn a_copy_is_a_rival_whatever_extras_it_has_and_one_call_chooses_it() {
         ("ema_pytorch", "ema.ema_model", "average"),
         ("shadow_params", "ema.shadow_params", "model"),
         ("parameters_only", "ema", "model"),
+        ("without_dots", "ema", "model"),
+        ("in_optimizer", "optimizer_states.0.ema", "model"),
     ] {
         refused(
             load(source(name)),

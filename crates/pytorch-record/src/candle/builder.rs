@@ -10,6 +10,7 @@ use candle_nn::{Init, VarBuilder};
 use super::tensors::from_candle;
 use crate::error::Result;
 use crate::plan::{self, Binding, Slot, TargetKind};
+use crate::rewrite::parametrization::Parts;
 use crate::rewrite::{Rewriter, Statement, Table};
 use crate::tensor::Dims;
 
@@ -89,6 +90,11 @@ pub fn refusal(number: usize, reason: impl std::fmt::Display) -> candle_core::Er
 fn refusal_in(message: &str) -> Option<usize> {
     let (_, rest) = message.split_once(REFUSAL)?;
     rest.split_once(':')?.0.parse().ok()
+}
+
+/// Whether the table has the key, or the parts that a load would make it of.
+pub fn has_key(table: &Table, key: &str) -> bool {
+    table.get(key).is_some() || Parts::of_weight_norm(key, &|key| table.position(key)).is_some()
 }
 
 impl Ask {

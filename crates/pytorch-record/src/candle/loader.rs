@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use candle_core::{Device, Tensor};
 use candle_nn::Init;
 
+use super::builder::has_key;
 use super::builder::{Ask, Server, refusal};
 use super::tensors::Devices;
 use super::wants::Wants;
@@ -31,6 +32,7 @@ pub struct Loader {
 
 #[derive(Default)]
 struct State {
+    initialised: foldhash::HashMap<Ask, Tensor>,
     /// For each request.
     progress: Vec<Progress>,
     is_served: Vec<bool>,
@@ -166,7 +168,15 @@ impl Loader {
                 .initial_shape(rewriter, &self.table)
                 .map(|shape| init.var(shape, ask.dtype, device));
             let initial = initial.transpose().map_err(super::tensors::device_error)?;
-            return Ok(initial.map(|variable| variable.as_detached_tensor()));
+            // A second request for one key means a tied parameter.
+            let first = |variable: candle_core::Var| {
+                lock(&self.state)
+                    .initialised
+                    .entry(ask.clone())
+                    .or_insert(variable.as_detached_tensor())
+                    .clone()
+            };
+            return Ok(initial.map(first));
         };
         let request = Request {
             key: ask.key.as_str().into(),
@@ -225,6 +235,6 @@ impl Server for Loader {
     }
 
     fn contains(&self, key: &str) -> bool {
-        self.table.get(key).is_some()
+        has_key(&self.table, key)
     }
 }

@@ -81,18 +81,9 @@ where
         explanation: "".into(),
     };
     let generous = surveyor.generously();
-    let mut first = Planned::new(source, generous.wants)?;
+    let first = Planned::new(source, generous.wants)?;
     if generous.granted == 0 && (first.plan.fits() || first.wants.absent.is_empty()) {
         return Ok(first);
-    }
-    if first.target.slots.is_empty() {
-        // It only looked whether keys are there, so those must find the branch.
-        let slot = |key: &String| Slot {
-            takes_any_shape: true,
-            ..Slot::new(key, &[], DType::F32)
-        };
-        first.target.slots = first.wants.absent.iter().map(slot).collect();
-        first.plan = source.plan(&first.target);
     }
     // Where an unwrapped refusal cannot be caught, its message is all that the user gets.
     if cfg!(panic = "abort") {
@@ -100,7 +91,21 @@ where
             format!("\n{}", source.report(&first.target, &first.plan, None)).into();
     }
     surveyor.table = first.plan.reading.table;
-    Planned::new(source, surveyor.strictly().wants)
+    let mut wants = surveyor.strictly().wants;
+    if wants.wanted.is_empty() && !wants.absent.is_empty() {
+        // All that it did was to probe in vain, so its probes must find the branch.
+        let slot = |key: &String| Slot {
+            takes_any_shape: true,
+            ..Slot::new(key, &[], DType::F32)
+        };
+        let probes = Target {
+            slots: wants.absent.iter().map(slot).collect(),
+            ..Target::default()
+        };
+        surveyor.table = source.plan(&probes).reading.table;
+        wants = surveyor.strictly().wants;
+    }
+    Planned::new(source, wants)
 }
 
 impl Planned {

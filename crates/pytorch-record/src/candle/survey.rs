@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use candle_core::{Device, Tensor};
 use candle_nn::{Init, VarBuilder};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
-use super::builder::{Ask, Builder, Outcome, Server, refusal};
+use super::builder::{Ask, Builder, Outcome, Server, has_key, refusal};
 use super::stand_ins::StandIns;
 use super::tensors::to_candle;
 use super::wants::Wants;
@@ -19,9 +19,11 @@ use crate::opened::Opened;
 use crate::read::lock;
 use crate::rewrite::Table;
 use crate::tensor::Dims;
+use crate::text;
 
-/// Ends a builder that asks for further layers until one is refused.
-const MOST_GRANTS: usize = 10_000;
+/// A builder may ask for further layers until one is refused. It gets this many more than the
+/// file's longest list has.
+const SPARE_LAYERS: usize = 32;
 /// After this, the probes that are left count as faults. Only a load that fails gets here.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -73,6 +75,9 @@ struct State {
     granted: usize,
     refused: Vec<String>,
     stand_ins: StandIns,
+    /// Of the requests that the table cannot serve, by the templates of their keys.
+    asked_by_family: HashMap<String, usize>,
+    longest_list: Option<usize>,
     /// What came before the last key that was found only with something before it.
     wrapper: String,
 }
@@ -150,12 +155,19 @@ impl<T, F: FnMut(VarBuilder<'static>) -> candle_core::Result<T>> Surveyor<'_, F>
 }
 
 impl StandInServer {
-    fn grants(&self, ask: &Ask, state: &State) -> bool {
+    fn grants(&self, ask: &Ask, state: &mut State) -> bool {
+        let family = Key(&ask.key).template();
         let is_granted = match &self.grant {
-            Grant::Families(families) => families.contains(&Key(&ask.key).template()),
+            Grant::Families(families) => families.contains(&family),
             Grant::All => true,
         };
-        is_granted && state.granted < MOST_GRANTS + self.table.entries.len()
+        let longest_list = *state.longest_list.get_or_insert_with(|| {
+            let families = text::group_by(self.table.keys(), |key| Key(key).template());
+            families.iter().map(Vec::len).max().unwrap_or(0)
+        });
+        let asked = state.asked_by_family.entry(family).or_default();
+        *asked += 1;
+        is_granted && *asked <= longest_list + SPARE_LAYERS
     }
 
     /// For a request without a shape: that of a key which ends as this one does.
@@ -206,7 +218,7 @@ impl Server for StandInServer {
     }
 
     fn contains(&self, key: &str) -> bool {
-        let is_there = self.table.get(key).is_some();
+        let is_there = has_key(&self.table, key);
         if !is_there {
             lock(&self.state).wants.absent.push(key.into());
         }

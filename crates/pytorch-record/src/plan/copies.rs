@@ -14,6 +14,8 @@ use crate::text;
 
 /// Prefixes that are tried for a copy by name.
 const MOST_CANDIDATES: usize = 64;
+/// A copy that is kept in buffers has no dots in its names, which torch forbids there.
+const DOTS: [&str; 3] = [".", "_", ""];
 
 /// Some stored tensors in the file's order, whose keys all start with `prefix`.
 pub struct Original<'a> {
@@ -34,22 +36,30 @@ pub struct Completion {
 /// Whether a path leads into an optimizer's state, which has the weights' shapes but not their
 /// meaning.
 pub fn is_optimizer_state(path: &str) -> bool {
-    const WORDS: [&str; 9] = [
+    const WORDS: [&str; 12] = [
         "optimizer",
         "optimizers",
         "optimiser",
         "optim",
         "opt",
+        "adam",
+        "adamw",
+        "sgd",
         "moments",
         "grad",
         "grads",
         "gradients",
     ];
+    // Some optimizers keep the moving average, and OPT is a model too.
+    const WEIGHTS: [&str; 5] = ["ema", "swa", "shadow", "averaged", "slow"];
+    const STATES: [&str; 4] = ["exp_avg", "momentum_buffer", "square_avg", "acc_delta"];
     let path = path.to_lowercase();
-    let has_word = path
-        .split(|c: char| !c.is_alphabetic())
-        .any(|word| WORDS.contains(&word));
-    has_word || path.contains("exp_avg") || path.contains("momentum_buffer")
+    let has_any = |known: &[&str]| {
+        path.split(|c: char| !c.is_alphabetic())
+            .any(|word| known.contains(&word))
+    };
+    let is_of_weights = has_any(&WEIGHTS) || path.contains("opt_model");
+    STATES.iter().any(|state| path.contains(state)) || (has_any(&WORDS) && !is_of_weights)
 }
 
 /// The one branch that completes the selected one, if there is just one.
@@ -164,14 +174,14 @@ impl<'a> Original<'a> {
         let mut endings: Vec<_> = largest
             .iter()
             .take(4)
-            .map(|&origin| self.name(origin))
+            .flat_map(|&origin| DOTS.map(|dot| self.name(origin).replace('.', dot)))
             .collect();
         let shapes: HashSet<_> = self
             .weights
             .iter()
             .map(|&origin| self.stored(origin).tensor.shape())
             .collect();
-        endings.push("0");
+        endings.push("0".into());
         let mut others: Vec<_> = others.iter().copied().collect();
         others.sort_unstable();
         let candidates = others
@@ -181,7 +191,7 @@ impl<'a> Original<'a> {
         let prefixes = candidates.flat_map(|stored| {
             endings
                 .iter()
-                .filter_map(|ending| stored.key.strip_suffix(ending))
+                .filter_map(|ending| stored.key.strip_suffix(ending.as_str()))
         });
         let plausible =
             prefixes.filter(|prefix| prefix.ends_with('.') && !is_optimizer_state(prefix));
@@ -194,7 +204,11 @@ impl<'a> Original<'a> {
 
     fn by_name(&self, prefix: &str) -> Option<Counterparts> {
         let counterpart = |&own: &usize| {
-            let other = self.rewriter.find(&[prefix, self.name(own)].concat())?;
+            let find = |dot: &&str| {
+                self.rewriter
+                    .find(&[prefix, &self.name(own).replace('.', dot)].concat())
+            };
+            let other = DOTS.iter().find_map(find)?;
             self.have_one_shape(own, other).then_some((own, other))
         };
         self.if_most_of_it(self.weights.iter().filter_map(counterpart).collect())

@@ -9,6 +9,7 @@ mod hazards;
 mod orientation;
 mod reading;
 mod search;
+mod strays;
 mod target;
 pub mod unused;
 
@@ -17,6 +18,7 @@ use std::sync::Arc;
 pub use binding::{Binding, Match, Step, bind, find};
 pub use fault::{Choice, Fault, FaultKind};
 pub use reading::Reading;
+pub use strays::is_optional_head;
 pub use target::{Caveat, Dialect, Matrix, Orientation, Part, Slot, Spelling, Target, TargetKind};
 
 use crate::rewrite::{Entry, Rewriter, Statement, Table};

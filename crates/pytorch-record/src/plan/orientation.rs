@@ -116,6 +116,20 @@ impl<'a> Judge<'a> {
             self.is_reversed[found.number] = verdict(found) == Some(true);
         }
         self.ask_about_model(&unsettled, "square, in a Linear that may be your own");
+
+        let contradicted = self.take_squares(|found| {
+            let votes = votes
+                .get(&found.layer())
+                .filter(|_| found.layer().is_some() && !found.entry.marks.has_stated_layout);
+            votes.is_some_and(|votes| {
+                (found.is(Orientation::PresumedInputsFirst) && votes.outputs_first)
+                    || (found.is(Orientation::AsGiven) && votes.inputs_first)
+            })
+        });
+        self.ask_about_model(
+            &contradicted,
+            "square, where others of its type lie the other way round",
+        );
     }
 
     /// Such a file holds `[in, out]`, unless it was saved through an adapter for PyTorch.

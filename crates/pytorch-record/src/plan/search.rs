@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
-use super::binding::Step;
 use super::copies::{self, Original, is_optimizer_state};
 use super::fault::{Fault, FaultKind};
 use super::reading::{Reading, Readings, branches};
 use super::target::Target;
-use super::{Plan, unused};
+use super::{Plan, strays, unused};
 use crate::key::Key;
-use crate::rewrite::{Entry, Rewriter, Rule, Statement, Table, escape_pattern, rust_string};
+use crate::rewrite::{Entry, Rewriter, Statement, Table, rust_string};
 use crate::tensor::Dims;
 use crate::text;
 
@@ -54,7 +53,7 @@ pub fn closest(rewriter: &Rewriter, target: &Target, as_it_is: Plan) -> Plan {
     if !Arc::ptr_eq(&plan.reading.table, &whole) && plan.reading.completed_from.is_none() {
         let left_out = left_out(rewriter, &whole, &plan.reading.table);
         find_copies(rewriter, &left_out, &mut plan);
-        find_strays(rewriter, target, &left_out, &mut plan);
+        strays::find(rewriter, target, &left_out, &mut plan);
     }
     refuse_rivals(&mut plan);
     plan
@@ -250,56 +249,6 @@ fn find_copies(rewriter: &Rewriter, left_out: &HashSet<usize>, plan: &mut Plan) 
     plan.rivals
         .retain(|rival| !copies.iter().any(|copy| Key(copy).is_within(rival)));
     plan.rivals.extend(copies);
-}
-
-/// A key that the target would take, and that lies beside the branch, as a trained head may lie
-/// beside the body that it would otherwise be tied to.
-fn find_strays(rewriter: &Rewriter, target: &Target, left_out: &HashSet<usize>, plan: &mut Plan) {
-    let is_tied = |number: &usize| {
-        plan.bindings[*number]
-            .as_ref()
-            .is_some_and(|binding| matches!(binding.steps[..], [Step::TiedTo(_), ..]))
-    };
-    let tied =
-        (0..target.slots.len())
-            .filter(is_tied)
-            .chain(plan.left_alone.iter().copied().filter(|&number| {
-                !rewriter.states_of(&target.slots[number].path, Statement::FreshModule)
-            }));
-    let optional = tied
-        .map(|number| &target.slots[number].spellings[0].key)
-        .chain(&target.absent);
-    let branch = plan.reading.prefix();
-    let beside = |key: &String| {
-        Key(&branch)
-            .ancestors()
-            .find_map(|ancestor| rewriter.find(&ancestor.child(key)))
-    };
-    let strays = text::distinct(
-        optional
-            .filter_map(beside)
-            .filter(|origin| left_out.contains(origin)),
-    );
-    for &origin in &strays {
-        let stored = &rewriter.stored[origin];
-        let fault = Fault {
-            found: Some(stored.tensor.info(&stored.key)),
-            ..Fault::new(FaultKind::Unclear)
-        };
-        plan.faults.push(fault.noting(format_args!(
-            "the model would take it, but it lies outside `{branch}`"
-        )));
-    }
-    if !strays.is_empty() {
-        let join = Rule::rename(
-            format!("^{}", escape_pattern(&Key(&branch).as_prefix())),
-            "",
-        );
-        plan.advice.push(format!(
-            "To load both, add {}. To do without, add with_allow_unused.",
-            join.to_rust()
-        ));
-    }
 }
 
 fn refuse_rivals(plan: &mut Plan) {

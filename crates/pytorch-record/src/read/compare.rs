@@ -107,14 +107,20 @@ pub fn opening_values(tensor: &Tensor) -> Option<Vec<u64>> {
         is_share: true,
         ..tensor.clone()
     };
+    // By way of its own dtype, since a computed tensor would otherwise give more digits.
     let read = |reader: &Reader| {
-        reader.context("").read(
-            &glimpse,
-            0,
-            DType::F64,
-            bytemuck::cast_slice_mut(&mut values),
-        )
+        let context = reader.context("");
+        context.with_scratch(values.len() * tensor.dtype.size(), |own| {
+            context.read(&glimpse, 0, tensor.dtype, own)?;
+            super::cast::cast(
+                tensor.dtype,
+                own,
+                DType::F64,
+                bytemuck::cast_slice_mut(&mut values),
+            )
+        })
     };
+    tensor.dtype.check_cast(DType::F64).ok()?;
     Reader::run_serially(read).ok().map(|()| values)
 }
 

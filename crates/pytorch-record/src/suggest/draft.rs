@@ -23,8 +23,8 @@ pub struct Draft<'a> {
     pub presumptions: Vec<Presumption>,
     /// Questions whose answers go after the rules.
     pub choices: Vec<Choice>,
-    /// Whether every module that it pairs has its partner's values.
-    pub is_proven: bool,
+    /// Where the target is a file with some of the same values: the keys whose values differ.
+    pub unequal: Option<Vec<String>>,
 }
 
 /// Rules that the later ones build on, but that the user must confirm.
@@ -47,7 +47,7 @@ impl<'a> Draft<'a> {
             rules: Vec::new(),
             presumptions: Vec::new(),
             choices: Vec::new(),
-            is_proven: false,
+            unequal: None,
         }
     }
 

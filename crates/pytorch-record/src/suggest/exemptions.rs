@@ -6,10 +6,10 @@ use foldhash::HashSet;
 use super::Suggestion;
 use super::words::Words;
 use crate::key::{Key, Numbered, is_index};
-use crate::plan::{Choice, FaultKind, Plan, Target, TargetKind};
+use crate::plan::{Choice, FaultKind, Plan, Slot, Target, TargetKind, is_optional_head};
 use crate::rewrite::cover::values_by_place;
 use crate::rewrite::parametrization::Parts;
-use crate::rewrite::{Rule, Statement, escape_pattern};
+use crate::rewrite::{Entry, Rule, Statement, escape_pattern, escape_replacement};
 use crate::text;
 
 /// A longer pattern is no help.
@@ -49,7 +49,7 @@ pub fn offer(target: &Target, plan: &Plan) -> Vec<Suggestion> {
     if may_be_misnamed
         || (!missing.is_empty() && unused.iter().any(|entry| is_in_parts(&entry.key)))
     {
-        return Vec::new();
+        return last_leftovers(&missing, &unused);
     }
 
     let mut suggestions = Vec::from_iter(resized_heads(target, plan));
@@ -75,7 +75,9 @@ pub fn offer(target: &Target, plan: &Plan) -> Vec<Suggestion> {
         .map(|found| &*table.entries[found.entry].key);
     let spare = spares(unused.iter().map(|entry| &*entry.key), used);
     if let Some(rule) = exempt(&spare, Statement::AllowUnused) {
-        let is_only_fault = plan.count(&[FaultKind::Unused]) == plan.faults.len();
+        let head = head_by_another_name(target, &unused);
+        let is_only_fault = head.is_none() && plan.count(&[FaultKind::Unused]) == plan.faults.len();
+        suggestions.extend(head);
         suggestions.push(
             match is_only_fault && spare.iter().all(Spare::is_separate_part) {
                 true => Suggestion::Rule(rule),
@@ -84,6 +86,47 @@ pub fn offer(target: &Target, plan: &Plan) -> Vec<Suggestion> {
         );
     }
     suggestions
+}
+
+/// Of a few missing parameters, each that just one unused tensor would fit.
+fn last_leftovers(missing: &[&Slot], unused: &[&Entry]) -> Vec<Suggestion> {
+    let ask_about = |slot: &&Slot| {
+        let key = &slot.spellings[0].key;
+        let fits = |entry: &&&Entry| {
+            *entry.tensor.shape() == *slot.shape && Key(&entry.key).leaf() == Key(key).leaf()
+        };
+        match unused.iter().filter(fits).collect::<Vec<_>>()[..] {
+            [only] => Some(ask_if_renamed(only, key)),
+            _ => None,
+        }
+    };
+    missing
+        .iter()
+        .filter(|_| missing.len() <= MOST_FRESH_MODULES)
+        .filter_map(ask_about)
+        .collect()
+}
+
+/// A model that finds no head ties it to the embedding, and leaves the trained one unused.
+fn head_by_another_name(target: &Target, unused: &[&Entry]) -> Option<Suggestion> {
+    let head = target.absent.iter().find(|key| is_optional_head(key))?;
+    let outside_blocks = target
+        .slots
+        .iter()
+        .filter(|slot| slot.shape.len() == 2 && Key(&slot.path).block().is_empty());
+    let shapes: HashSet<_> = outside_blocks.map(|slot| &slot.shape[..]).collect();
+    let candidate = unused
+        .iter()
+        .find(|entry| shapes.contains(entry.tensor.shape()));
+    candidate.map(|entry| ask_if_renamed(entry, head))
+}
+
+fn ask_if_renamed(entry: &Entry, key: &str) -> Suggestion {
+    let rename = Rule::rename(
+        format!("^{}$", escape_pattern(&entry.key)),
+        escape_replacement(key),
+    );
+    ask(&format!("is {} the model's {key}?", entry.key), rename)
 }
 
 /// A head for other classes differs from the file's in its outputs alone.

@@ -244,9 +244,13 @@ fn introduction(draft: &Draft<'_>, after: &Plan) -> String {
         1 => format!("With {rules}, 1 fault is left."),
         left => format!("With {rules}, {} are left.", text::count(left, "fault")),
     };
-    match draft.is_proven {
-        true => format!("{outcome} Equal values confirm them:"),
-        false => format!("{outcome} They come from names and shapes alone, so read them:"),
+    match draft.unequal.as_deref() {
+        None => format!("{outcome} They come from names and shapes alone, so read them:"),
+        Some([]) => format!("{outcome} Equal values confirm them:"),
+        Some(keys) => format!(
+            "{outcome} The values then agree but for {}, so check the rules for those:",
+            text::list(keys)
+        ),
     }
 }
 

@@ -19,8 +19,7 @@ pub use torch::Beside;
 use self::stream::Stream;
 use crate::error::{Result, bail};
 use crate::format::Folder;
-use crate::format::sniff::{self, Content};
-use crate::io::Blob;
+
 use crate::io::replace::Replacement;
 use crate::read::stream::Progress;
 use crate::report::page::{Cell, Page, Render, display_as_page};
@@ -150,14 +149,9 @@ impl Format {
         if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
             return Ok(Self::Folder);
         }
-        let is_old_safetensors = || {
-            path.is_file()
-                && Blob::open(path, true)
-                    .is_ok_and(|old| matches!(sniff::identify(&old), Ok(Content::Safetensors)))
-        };
         match Self::of_extension(path) {
             Some(format) => Ok(format),
-            None if is_old_safetensors() => Ok(Self::Safetensors),
+            None if path.exists() => Ok(Self::Safetensors),
             None if path.extension().is_none() => Ok(Self::Folder),
             None => bail!(
                 Usage,

@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 
 use crate::key::Key;
-use crate::plan::{FaultKind, Fitting, Found, Plan, TargetKind};
+use crate::plan::{FaultKind, Fitting, Found, Plan, Slot, TargetKind};
 use crate::rewrite::Table;
 
 /// Segments of keys, and the quantization that they give away.
@@ -70,8 +70,19 @@ fn parts_of_layers(
         .iter()
         .map(|found| Key(&found.entry.key).parent())
         .collect();
+    let strangers = plan
+        .unused
+        .iter()
+        .map(|&position| &table.entries[position])
+        .filter(|entry| !used.contains(&Key(&entry.key).parent()));
+    let unused_shapes: HashSet<_> = strangers.map(|entry| entry.tensor.shape()).collect();
     let missing = |leaf: &str| {
-        let slots = plan.missing.iter().map(|&number| &target.slots[number]);
+        let is_in_file_elsewhere = |slot: &&Slot| unused_shapes.contains(&slot.shape[..]);
+        let slots = plan
+            .missing
+            .iter()
+            .map(|&number| &target.slots[number])
+            .filter(|slot| !is_in_file_elsewhere(slot));
         let mut modules = slots
             .filter(|slot| Key(&slot.spellings[0].key).leaf() == leaf)
             .map(|slot| Key(&slot.path).parent());

@@ -25,6 +25,7 @@ pub(super) fn check(fitting: Fitting<'_>, found: &[Found<'_>], plan: &mut Plan) 
         .iter()
         .map(|found| module(found).template())
         .collect();
+    let names: HashSet<_> = reordered.iter().map(|found| module(found).leaf()).collect();
     let is_beside_reordered = |found: &Found<'_>| {
         !attentions.is_empty()
             && (modules.contains(&module(found).template())
@@ -66,7 +67,10 @@ pub(super) fn check(fitting: Fitting<'_>, found: &[Found<'_>], plan: &mut Plan) 
         plan.faults.extend(fitting.unclear(&backwards, note));
 
         let open: Vec<_> = with_order(None)
-            .filter(|found| is_rotated(found) && !is_beside_reordered(found))
+            .filter(|found| {
+                (is_rotated(found) || names.contains(module(found).leaf()))
+                    && !is_beside_reordered(found)
+            })
             .collect();
         let has_rule = served
             .iter()

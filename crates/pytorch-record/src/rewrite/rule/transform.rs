@@ -141,6 +141,10 @@ impl Transform {
         match *self {
             Self::Cast(dtype) => input.check_cast(dtype)?,
             Self::Add(_) | Self::Multiply(_) => input.check_cast(DType::F64)?,
+            Self::Rotary { to, .. } if input.marks.rotary == Some(to) => bail!(
+                Usage,
+                "an earlier rule has put it in this order; narrow one of the patterns"
+            ),
             _ => {}
         }
         let making = Making::Transformed {

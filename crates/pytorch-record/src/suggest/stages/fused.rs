@@ -97,13 +97,22 @@ fn siblings_among<'a>(modules: impl Iterator<Item = &'a Module>) -> Vec<Siblings
         .filter_map(|module| {
             let role = *role_by_name
                 .entry(module.last_name())
-                .or_insert_with(|| words::role(&module.path));
+                .or_insert_with(|| words::role(&module.path).or(numbered_role(module.last_name())));
             Some((role?, module))
         });
     text::group_by(with_roles, |(_, module)| module.parent())
         .into_iter()
         .map(Siblings)
         .collect()
+}
+
+/// As Llama and Mixtral number them. Others number them otherwise.
+fn numbered_role(name: &str) -> Option<Role> {
+    match name {
+        "w1" => Some(Role::Gate),
+        "w3" => Some(Role::Up),
+        _ => None,
+    }
 }
 
 fn splits(sources: &[&Fused<'_>], targets: &[Module], table: &Table) -> Vec<Proposal> {
@@ -304,6 +313,12 @@ impl Fused<'_> {
     /// A fused attention layer often keeps each head's parts together. Only torch's own and GPT-2's
     /// `Conv1D` are known not to, and a Linear's gate and up.
     fn question(&self, parts: &Parts<'_>, count: usize) -> Option<String> {
+        if parts.names.iter().any(|name| numbered_role(name).is_some()) {
+            return Some(format!(
+                "does {} hold w1 as its gate, and w3?",
+                self.module.family_name(count)
+            ));
+        }
         let is_torchs = self.module.weight_key().ends_with("in_proj_weight");
         let is_gpt2s = self.module.last_name() == "c_attn" && parts.is_transposed;
         let is_gated = self.roles.contains(&Role::Gate);

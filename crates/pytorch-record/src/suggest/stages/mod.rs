@@ -3,6 +3,7 @@
 mod experts;
 mod folds;
 mod fused;
+mod prefix;
 mod shapes;
 mod ties;
 mod values;
@@ -30,6 +31,9 @@ pub struct Aim<'a> {
 }
 
 pub fn run(draft: &mut Draft<'_>, aim: &Aim<'_>) -> Progress {
+    if aim.twin.is_none() && prefix::unwrap(draft, aim.tensors)? {
+        return Ok(());
+    }
     let wanted: HashSet<&str> = aim.tensors.iter().map(|named| &*named.key).collect();
     let first_rule = draft.table.counts.len();
     let mut targets = modules::gather(aim.tensors);
@@ -91,7 +95,13 @@ pub fn run(draft: &mut Draft<'_>, aim: &Aim<'_>) -> Progress {
     ties::tie_heads(draft, modules, &pairing)?;
     if let Some(twin) = aim.twin {
         values::confirm_presumptions(draft, first_rule, twin);
-        draft.is_proven = !proofs.is_empty() && proofs.len() == pairing.pairs.len();
+        if !proofs.is_empty() {
+            let proven_keys = proofs
+                .iter()
+                .map(|proof| targets[proof.pair.target].weight_key())
+                .collect();
+            draft.unequal = Some(values::unequal(&draft.table, twin, &proven_keys));
+        }
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Where the target is a file with the same weights, their values leave no doubt.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use crate::read::compare::{are_equal, opening_values};
 use crate::rewrite::{Entry, Step, Table};
@@ -115,6 +115,22 @@ pub fn confirm_presumptions(draft: &mut Draft<'_>, first_rule: usize, twin: &Tab
         };
         !(made().any(|entry| Glimpse::of(&entry.tensor).is_some()) && made().all(is_confirmed))
     });
+}
+
+/// The keys that both have, with other values.
+pub fn unequal(table: &Table, twin: &Table, proven: &HashSet<&str>) -> Vec<String> {
+    let differs = |entry: &&Entry| {
+        !proven.contains(&*entry.key)
+            && twin
+                .get(&entry.key)
+                .is_some_and(|other| !are_equal(&entry.tensor, &other.tensor))
+    };
+    table
+        .entries
+        .iter()
+        .filter(differs)
+        .map(|entry| entry.key.to_string())
+        .collect()
 }
 
 impl Glimpse {
