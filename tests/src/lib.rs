@@ -40,6 +40,35 @@ pub fn read_all(args: impl Into<LoadArgs>) -> Result<BTreeMap<String, Values>, E
         .collect()
 }
 
+/// What `save` writes to a file of this name.
+pub fn saved<T>(
+    name: &str,
+    save: impl FnOnce(&Path) -> Result<T, Error>,
+) -> BTreeMap<String, Values> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(name);
+    save(&path).unwrap();
+    read_all(path).unwrap()
+}
+
+/// A source with its floats changed, so that a save through it cannot get them by copying.
+pub fn spoilt(source: impl Into<LoadArgs>) -> LoadArgs {
+    let spoil = |(key, values): (String, Values)| match values.dtype {
+        DType::F32 => {
+            let changed: Vec<_> = values
+                .floats()
+                .iter()
+                .map(|value| value * 0.5 + 3.0)
+                .collect();
+            (key, Values::new(DType::F32, &values.shape, &changed))
+        }
+        _ => (key, values),
+    };
+    LoadArgs::from_bytes(build::safetensors(
+        read_all(source).unwrap().into_iter().map(spoil),
+    ))
+}
+
 /// Asserts a failure whose message holds each of `phrases`, and returns the message.
 #[track_caller]
 pub fn refused<T>(outcome: Result<T, Error>, phrases: &[&str]) -> String {

@@ -45,7 +45,38 @@ fn check<M: Module, const D: usize>(
     forward: impl FnOnce(M, &Inputs) -> Tensor<D>,
 ) {
     let module = open(layer(name)).load_into(module).unwrap();
+    assert_saves_as_torch(name, &module);
     assert_runs_as_torch(name, |inputs| forward(module, inputs));
+}
+
+/// Through a source of other values and through none, a save gives torch's own state dict.
+#[track_caller]
+fn assert_saves_as_torch(name: &str, module: &impl Module) {
+    let mut expected = read_all(layer(name)).unwrap();
+    let through_source = saved("model.pt", |path| {
+        open(spoilt(layer(name))).save_from(module, path)
+    });
+    assert!(
+        through_source.keys().eq(expected.keys()),
+        "{name}: {:?}",
+        through_source.keys()
+    );
+    // Weight norm's two parts can share a weight out between them in many ways.
+    if !name.contains("weight_norm") {
+        assert_eq!(through_source, expected, "{name}");
+    }
+    // Nothing in the Burn module shows that torch's twin is of these kinds.
+    if !["weight_norm", "layer_norm_2d", "_cell", "batch_norm_plain"]
+        .iter()
+        .any(|kind| name.contains(kind))
+    {
+        expected.retain(|key, _| !key.ends_with("num_batches_tracked"));
+        assert_eq!(
+            saved("model.pt", |path| PyTorchFileRecorder::save(module, path)),
+            expected,
+            "{name}"
+        );
+    }
 }
 
 /// For a layer with one input of the given rank.

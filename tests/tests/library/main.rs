@@ -18,8 +18,10 @@ mod printer;
 mod properties;
 mod rivals;
 mod rules;
+mod saving;
 mod suggestions;
 mod traces;
+mod writers;
 
 use std::io::Write;
 use std::sync::{Arc, Mutex};

@@ -5,6 +5,8 @@ use std::fs;
 use pytorch_record::{DType, LoadArgs};
 use pytorch_record_tests::*;
 
+use crate::saving::loaded_varmap;
+
 type Build = fn(LoadArgs) -> LoadArgs;
 
 /// The builder calls, the same as TOML with `;` for newlines, and the keys to compare with torch's.
@@ -152,6 +154,41 @@ fn each_rule_does_what_torch_does() {
             built,
             "{toml}"
         );
+    }
+}
+
+#[test]
+fn saving_undoes_each_rule() {
+    let original = read_all(source()).unwrap();
+    let rounds = |toml: &&str| ["cast", "add ="].iter().any(|word| toml.contains(word));
+    for (build, toml, _) in CASES.iter().filter(|(_, toml, _)| !toml.contains("shard")) {
+        // The checker wants a rotary rule to reach all of a module's tensors.
+        let unrotated = if toml.contains("rotary") {
+            "^(bias|copy|cube|other)$"
+        } else {
+            "^$"
+        };
+        let build = |args: LoadArgs| build(args.with_drop(unrotated));
+        let record = open(build(source()));
+        let varmap = loaded_varmap(&record);
+        assert_eq!(
+            saved("model.pt", |path| record.save_from_varmap(&varmap, path)),
+            original,
+            "{toml}"
+        );
+        let through_other = saved("model.pt", |path| {
+            open(build(spoilt(source()))).save_from_varmap(&varmap, path)
+        });
+        for (key, expected) in original
+            .iter()
+            .filter(|(key, _)| !regex::Regex::new(unrotated).unwrap().is_match(key))
+        {
+            if !rounds(toml) {
+                assert_eq!(&through_other[key], expected, "{toml}");
+            } else if toml.contains("add") {
+                assert_close(&through_other[key].floats(), &expected.floats(), toml);
+            }
+        }
     }
 }
 

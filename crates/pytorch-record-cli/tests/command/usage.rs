@@ -92,18 +92,26 @@ fn check_writes_rules_that_convert_and_diff_accept() {
     let folder = folder(&[("a.pt", "layers/feed_forward.pt")]);
     run(
         &folder,
-        "convert a.pt b --remap linear1 mlp.up --remap linear2 mlp.down",
+        "convert a.pt b.safetensors --remap linear1 mlp.up --remap linear2 mlp.down",
     )
     .expect(0, &[]);
-    run(&folder, "diff a.pt b").expect(1, &["absent"]);
+    run(&folder, "diff a.pt b.safetensors").expect(1, &["absent"]);
     run(
         &folder,
-        "check a.pt --against b --remap linear fc --write-rules rules.toml",
+        "check a.pt --against b.safetensors --remap linear fc --write-rules rules.toml",
     )
     .expect(1, &["4 missing, 4 unused", ".with_key_remap("]);
-    run(&folder, "check a.pt --against b --rules rules.toml --json").expect(0, &["\"faults\": []"]);
-    run(&folder, "diff a.pt b --rules rules.toml").expect(0, &["4 tensors the same"]);
-    run(&folder, "check a.pt --against b --write-rules b").expect(2, &["not a rules file"]);
+    run(
+        &folder,
+        "check a.pt --against b.safetensors --rules rules.toml --json",
+    )
+    .expect(0, &["\"faults\": []"]);
+    run(&folder, "diff a.pt b.safetensors --rules rules.toml").expect(0, &["4 tensors the same"]);
+    run(
+        &folder,
+        "check a.pt --against b.safetensors --write-rules b.safetensors",
+    )
+    .expect(2, &["not a rules file"]);
 }
 
 #[test]
