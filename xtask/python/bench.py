@@ -15,6 +15,10 @@ from safetensors.torch import load_file, save_file
 
 Tensors = dict[str, torch.Tensor]
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+SAVERS: dict[str, Callable[[Tensors], None]] = {
+    "save": lambda tensors: torch.save(tensors, "out.pt"),
+    "save_file": lambda tensors: save_file(tensors, "out.safetensors"),
+}
 
 
 def layer(name: str, *shape: int) -> Tensors:
@@ -82,9 +86,11 @@ def serve() -> None:
     for line in sys.stdin:
         way, file, dtype = line.split()
         if os.fork() == 0:
-            before, start = megabytes("VmRSS:"), time.perf_counter()
+            before = megabytes("VmRSS:")
+            to_save = torch.load(file) if way in SAVERS else {}
+            start = time.perf_counter()
             try:
-                _kept = load(way, file, DTYPES[dtype])
+                _kept = SAVERS[way](to_save) if to_save else load(way, file, DTYPES[dtype])
                 print((time.perf_counter() - start) * 1e3, megabytes("VmHWM:") - before, flush=True)
             except Exception as error:
                 print(type(error).__name__, flush=True)

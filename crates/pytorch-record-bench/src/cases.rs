@@ -30,6 +30,8 @@ pub enum Work {
     /// Keys and shapes only.
     List,
     Convert,
+    /// A loaded model, to a file with this extension.
+    Save(&'static str),
     /// A forward pass over this many tokens, after a load that is not timed.
     Forward(usize),
 }
@@ -171,6 +173,33 @@ pub const CASES: &[Case] = &[
     Case {
         work: Work::Convert,
         ..case("convert", "large.pt", LARGE, WITHOUT_MODEL)
+    },
+    Case {
+        work: Work::Save("pt"),
+        ..case(
+            "save .pt",
+            "large.pt",
+            LARGE,
+            &[IntoBurn, IntoCandleModel, Torch],
+        )
+    },
+    Case {
+        work: Work::Save("safetensors"),
+        ..case(
+            "save safetensors",
+            "large.pt",
+            LARGE,
+            &[IntoBurn, IntoCandleModel, Candle, Torch],
+        )
+    },
+    Case {
+        work: Work::Save("pt"),
+        ..case(
+            "save 90 MB .pt",
+            "small.pt",
+            SMALL,
+            &[IntoBurn, IntoCandleModel, Torch],
+        )
     },
     Case {
         work: Work::Map,

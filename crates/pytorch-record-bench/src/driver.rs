@@ -76,7 +76,7 @@ pub fn run(data: &Path, python: &Path, filter: Option<&str>) -> Result<()> {
         "|--:".repeat(LOADERS.len())
     );
     rows.iter()
-        .filter(|row| matches!(row.case.work, Work::Load | Work::Convert))
+        .filter(|row| matches!(row.case.work, Work::Load | Work::Convert | Work::Save(_)))
         .for_each(|row| println!("{}", row.cells(|measure| measure.megabytes)));
     std::fs::write(data.join("performance.svg"), chart::draw(&rows))?;
     drop(driver.python.stdin.take());
@@ -106,6 +106,8 @@ impl Driver<'_> {
         let torch_ways: &[&str] = match case.work {
             Work::Map => &["touch"],
             Work::Convert => &["convert"],
+            Work::Save("pt") => &["save"],
+            Work::Save(_) => &["save_file"],
             _ => &["load", "mmap"],
         };
         let ways = |&loader: &Loader| {
@@ -154,7 +156,9 @@ impl Driver<'_> {
     }
 
     fn once(&mut self, case: &Case, loader: Loader, way: &str) -> Result<Measure> {
-        std::fs::remove_file(self.data.join("out.safetensors")).ok();
+        for output in ["out.safetensors", "out.pt"] {
+            std::fs::remove_file(self.data.join(output)).ok();
+        }
         for file in loaders::files(&self.data.join(case.file))?
             .into_iter()
             .filter(|_| case.work == Work::LoadCold)

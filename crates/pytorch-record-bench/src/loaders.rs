@@ -14,8 +14,8 @@ use anyhow::{Result, bail};
 use burn::module::{ModuleVisitor, Param};
 use burn::prelude::*;
 use burn_store::{ModuleSnapshot, PyTorchToBurnAdapter, PytorchStore, SafetensorsStore};
-use candle_nn::VarBuilder;
-use pytorch_record::{LoadArgs, PyTorchFileRecorder};
+use candle_nn::{VarBuilder, VarMap};
+use pytorch_record::{FrameworkTensor, LoadArgs, PyTorchFileRecorder, Record};
 use rayon::prelude::*;
 
 use crate::cases::{Case, Loader, Work};
@@ -55,6 +55,21 @@ pub fn run(case: &Case, loader: Loader, data: &Path) -> Result<Duration> {
             )?)
         }),
         (Work::Convert, _) => time((), |()| Ok(open()?.save_safetensors(&out)?)),
+        (Work::Save(extension), Loader::IntoBurn) => {
+            let record = open()?;
+            let model = record.load_into(model())?;
+            time((), |()| {
+                Ok(record.save_from(&model, out.with_extension(extension))?)
+            })
+        }
+        (Work::Save(extension), _) => {
+            let (record, out) = (open()?, out.with_extension(extension));
+            let varmap = loaded_varmap(&record)?;
+            match loader {
+                Loader::Candle => time((), |()| Ok(varmap.save(out)?)),
+                _ => time((), |()| Ok(record.save_from_varmap(&varmap, out)?)),
+            }
+        }
         (Work::Map, _) => time(model(), |model| {
             // SAFETY: see the top of the file.
             let model = unsafe { open()?.load_into_mapped(model) }?;
@@ -91,6 +106,20 @@ fn time<A, T>(argument: A, work: impl FnOnce(A) -> Result<T>) -> Result<Duration
     let elapsed = start.elapsed();
     std::mem::forget(result);
     Ok(elapsed)
+}
+
+fn loaded_varmap(record: &Record) -> Result<VarMap> {
+    let varmap = VarMap::new();
+    for tensor in record.tensors() {
+        let variable =
+            candle_core::Var::from_tensor(&candle_core::Tensor::from_record(tensor, &CPU)?)?;
+        varmap
+            .data()
+            .lock()
+            .expect("no other thread")
+            .insert(tensor.key().into(), variable);
+    }
+    Ok(varmap)
 }
 
 fn is_safetensors(path: &Path) -> bool {
