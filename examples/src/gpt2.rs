@@ -29,8 +29,9 @@ pub struct Gpt2 {
     head: Linear,
 }
 
-pub fn load(source: &str, device: &Device) -> Result<(Gpt2, Tokenizer)> {
-    let args = LoadArgs::new(source)
+/// The source with the port's rules.
+pub fn args(source: &str) -> LoadArgs {
+    LoadArgs::new(source)
         .with_key_remap(
             r"^transformer\.h\.(\d+)\.attn\.c_attn\.weight$",
             "layers.${1}.self_attn.in_proj_weight",
@@ -61,8 +62,11 @@ pub fn load(source: &str, device: &Device) -> Result<(Gpt2, Tokenizer)> {
         .with_transpose(r"^layers\.\d+\.self_attn\.in_proj_weight$")
         .with_transpose(r"^layers\.\d+\.linear\d+\.weight$")
         .with_transpose(r"^layers\.\d+\.self_attn\.out_proj\.weight$")
-        .with_tie(r"^tokens\.weight$", "head.weight");
-    let record = PyTorchFileRecorder::load(args)?;
+        .with_tie(r"^tokens\.weight$", "head.weight")
+}
+
+pub fn load(source: &str, device: &Device) -> Result<(Gpt2, Tokenizer)> {
+    let record = PyTorchFileRecorder::load(args(source))?;
     let model = record.load_into(Gpt2::new(&crate::json(&record, "config.json")?, device))?;
     Ok((model, crate::tokenizer(&record)?))
 }

@@ -12,9 +12,9 @@ use tokenizers::Tokenizer;
 pub const SOURCE: &str = "hf://sentence-transformers/all-MiniLM-L6-v2";
 
 #[derive(serde::Deserialize)]
-struct Config {
+pub struct Config {
     vocab_size: usize,
-    hidden_size: usize,
+    pub hidden_size: usize,
     intermediate_size: usize,
     num_attention_heads: usize,
     num_hidden_layers: usize,
@@ -32,8 +32,9 @@ pub struct MiniLm {
     encoder: TransformerEncoder,
 }
 
-pub fn load(source: &str, device: &Device) -> Result<(MiniLm, Tokenizer)> {
-    let args = LoadArgs::new(source)
+/// The source with the port's rules.
+pub fn args(source: &str) -> LoadArgs {
+    LoadArgs::new(source)
         .with_key_remap(
             r"^encoder\.layer\.(\d+)\.attention\.output\.LayerNorm\.",
             "encoder.layers.${1}.norm_1.",
@@ -62,8 +63,11 @@ pub fn load(source: &str, device: &Device) -> Result<(MiniLm, Tokenizer)> {
         .with_key_remap(r"^embeddings\.position_embeddings\.", "positions.")
         .with_key_remap(r"^embeddings\.token_type_embeddings\.", "token_types.")
         .with_key_remap(r"^embeddings\.word_embeddings\.", "words.")
-        .with_allow_unused(r"^pooler\.dense\.(bias|weight)$");
-    let record = PyTorchFileRecorder::load(args)?;
+        .with_allow_unused(r"^pooler\.dense\.(bias|weight)$")
+}
+
+pub fn load(source: &str, device: &Device) -> Result<(MiniLm, Tokenizer)> {
+    let record = PyTorchFileRecorder::load(args(source))?;
     let model = record.load_into(MiniLm::new(&crate::json(&record, "config.json")?, device))?;
     let mut tokenizer = crate::tokenizer(&record)?;
     tokenizer.with_padding(None);
@@ -71,7 +75,7 @@ pub fn load(source: &str, device: &Device) -> Result<(MiniLm, Tokenizer)> {
 }
 
 impl MiniLm {
-    fn new(config: &Config, device: &Device) -> Self {
+    pub fn new(config: &Config, device: &Device) -> Self {
         let (width, epsilon) = (config.hidden_size, config.layer_norm_eps);
         let embedding = |count| EmbeddingConfig::new(count, width).init(device);
         let encoder = TransformerEncoderConfig::new(

@@ -38,8 +38,9 @@ struct ConvNorm {
     norm: BatchNorm,
 }
 
-pub fn load(source: &str, device: &Device) -> Result<ResNet> {
-    let args = LoadArgs::new(source)
+/// The source with the port's rules.
+pub fn args(source: &str) -> LoadArgs {
+    LoadArgs::new(source)
         .with_key_remap(r"^layer1\.", "stages.0.")
         .with_key_remap(r"^layer2\.", "stages.1.")
         .with_key_remap(r"^layer3\.", "stages.2.")
@@ -70,8 +71,11 @@ pub fn load(source: &str, device: &Device) -> Result<ResNet> {
         )
         .with_key_remap(r"^fc\.", "classifier.")
         .with_key_remap(r"^bn1\.", "stem.norm.")
-        .with_key_remap(r"^conv1\.", "stem.conv.");
-    Ok(PyTorchFileRecorder::load(args)?.load_into(ResNet::new(device))?)
+        .with_key_remap(r"^conv1\.", "stem.conv.")
+}
+
+pub fn load(source: &str, device: &Device) -> Result<ResNet> {
+    Ok(PyTorchFileRecorder::load(args(source))?.load_into(ResNet::new(device))?)
 }
 
 /// The middle square of an image, as a normalized batch of one.

@@ -54,8 +54,9 @@ struct Attention {
 #[derive(Default)]
 pub struct Cache(Vec<Option<[Tensor<4>; 2]>>);
 
-pub fn load(source: &str, device: &Device) -> Result<(SmolLm, Tokenizer)> {
-    let args = LoadArgs::new(source)
+/// The source with the port's rules.
+pub fn args(source: &str) -> LoadArgs {
+    LoadArgs::new(source)
         .with_key_remap(
             r"^model\.layers\.(\d+)\.mlp\.down_proj\.",
             "layers.${1}.down.",
@@ -88,8 +89,11 @@ pub fn load(source: &str, device: &Device) -> Result<(SmolLm, Tokenizer)> {
         .with_key_remap(r"^model\.embed_tokens\.", "tokens.")
         .with_key_remap(r"^model\.", "")
         .with_tie(r"^tokens\.weight$", "head.weight")
-        .with_rotary_to_interleaved(r"\b(query|key)\.", HEAD_DIM);
-    let record = PyTorchFileRecorder::load(args)?;
+        .with_rotary_to_interleaved(r"\b(query|key)\.", HEAD_DIM)
+}
+
+pub fn load(source: &str, device: &Device) -> Result<(SmolLm, Tokenizer)> {
+    let record = PyTorchFileRecorder::load(args(source))?;
     let model = record.load_into(SmolLm::new(&crate::json(&record, "config.json")?, device))?;
     Ok((model, crate::tokenizer(&record)?))
 }

@@ -25,11 +25,14 @@ pub struct Transcriber {
     mel_filters: Tensor,
 }
 
-pub fn load(source: &str, device: &Device) -> Result<Transcriber> {
+/// The source with the port's rules.
+pub fn args(source: &str) -> LoadArgs {
     // The encoder computes its positions itself.
-    let args =
-        LoadArgs::new(source).with_allow_unused(r"^model\.encoder\.embed_positions\.weight$");
-    let record = PyTorchFileRecorder::load(args)?;
+    LoadArgs::new(source).with_allow_unused(r"^model\.encoder\.embed_positions\.weight$")
+}
+
+pub fn load(source: &str, device: &Device) -> Result<Transcriber> {
+    let record = PyTorchFileRecorder::load(args(source))?;
     let config: Config = crate::json(&record, "config.json")?;
     let model = record.candle_model(DType::F32, device, |vb| Whisper::load(&vb, config.clone()))?;
     let Preprocessor { mel_filters } = crate::json(&record, "preprocessor_config.json")?;

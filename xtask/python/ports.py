@@ -23,14 +23,22 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MOST_SAMPLES = 1600
 
 
-def minilm() -> dict[str, torch.Tensor]:
-    batch = transformers.AutoTokenizer.from_pretrained(MINILM)(INPUTS["sentences"], padding=True, return_tensors="pt")
-    states = transformers.AutoModel.from_pretrained(MINILM)(**batch).last_hidden_state
+def strictly(kind: Any, name: str, **options: Any) -> Any:
+    model, info = kind.from_pretrained(name, output_loading_info=True, **options)
+    assert not any(info.values()), f"{name}: {info}"
+    return model
+
+
+def minilm(name: str = MINILM) -> dict[str, torch.Tensor]:
+    batch = transformers.AutoTokenizer.from_pretrained(name)(INPUTS["sentences"], padding=True, return_tensors="pt")
+    states = strictly(transformers.AutoModel, name)(**batch).last_hidden_state
     return {"minilm": torch.nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(1))}
 
 
-def resnet() -> dict[str, torch.Tensor]:
-    model: Any = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+def resnet(weights: dict[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
+    model: Any = timm.create_model("resnet18.a1_in1k", pretrained=weights is None).eval()
+    if weights is not None:
+        model.load_state_dict(weights, strict=True)
     mean, std = (torch.tensor(model.pretrained_cfg[key]) for key in ("mean", "std"))
     pixels = torch.tensor(np.array(Image.open(ASSETS / "clock.png").convert("RGB"))) / 255
     return {"resnet": model(((pixels - mean) / std).permute(2, 0, 1)[None])}
@@ -42,26 +50,27 @@ def next_token_logits(name: str, text: str, is_chat: bool) -> torch.Tensor:
         text = tokenizer.apply_chat_template(
             [{"role": "user", "content": text}], add_generation_prompt=True, tokenize=False
         )
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model: Any = strictly(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
     return model(**tokenizer(text, return_tensors="pt")).logits[:, -1]
 
 
-def language_models() -> dict[str, torch.Tensor]:
+def language_models(
+    gpt2: str = "distilbert/distilgpt2", smollm: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+) -> dict[str, torch.Tensor]:
     return {
-        "gpt2": next_token_logits("distilbert/distilgpt2", INPUTS["prompt"], False),
-        "smollm": next_token_logits("HuggingFaceTB/SmolLM2-135M-Instruct", INPUTS["question"], True),
+        "gpt2": next_token_logits(gpt2, INPUTS["prompt"], False),
+        "smollm": next_token_logits(smollm, INPUTS["question"], True),
     }
 
 
-def whisper() -> dict[str, torch.Tensor]:
-    name = "openai/whisper-tiny"
+def whisper(name: str = "openai/whisper-tiny") -> dict[str, torch.Tensor]:
     with wave.open(str(ASSETS / "speech.wav")) as audio:
         samples = np.frombuffer(audio.readframes(audio.getnframes()), np.int16) / 32768
     processor: Any = transformers.WhisperProcessor.from_pretrained(name)
     mel = processor(samples, sampling_rate=16000, return_tensors="pt").input_features
     prompt = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
     ids = torch.tensor([processor.tokenizer.convert_tokens_to_ids(prompt)])
-    model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(name)
+    model: Any = strictly(transformers.WhisperForConditionalGeneration, name)
 
     def run(label: str) -> dict[str, torch.Tensor]:
         output = model(mel, decoder_input_ids=ids)

@@ -5,7 +5,8 @@ use std::process::{Command, ExitCode};
 
 const USAGE: &str = "\
 cargo xtask gen-fixtures [GROUP...]   write tests/fixtures with the pinned PyTorch (needs Python 3.11)
-cargo xtask parity [--torch-save]     compare the five ports with PyTorch's outputs; the flag adds MiniLM from a torch.save
+cargo xtask parity [--no-python]      compare the five ports with PyTorch's outputs, and load what they save in PyTorch
+cargo xtask parity --torch-save       compare MiniLM, loaded from a torch.save
 cargo xtask parity --wgpu             compare MiniLM on a wgpu device
 cargo xtask bench [FILTER]            time this library against its peers
 cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB";
@@ -35,7 +36,8 @@ fn main() -> ExitCode {
         {
             gen_fixtures(groups)
         }
-        ["parity"] => run(&mut release("parity")),
+        ["parity"] => parity_in_rust().and_then(|()| parity_in_python()),
+        ["parity", "--no-python"] => parity_in_rust(),
         ["parity", "--torch-save"] => parity_from_torch_save(),
         ["parity", "--wgpu"] => run(cargo().args([
             "run",
@@ -69,6 +71,23 @@ fn gen_fixtures(groups: &[&str]) -> Result {
             .arg(root().join(format!("xtask/python/{group}.py"))))?;
     }
     Ok(())
+}
+
+fn parity_in_rust() -> Result {
+    run(&mut release("parity"))?;
+    run(release("roundtrip").arg(target().join("roundtrip")))
+}
+
+fn parity_in_python() -> Result {
+    let folder = target().join("roundtrip");
+    let logits =
+        std::fs::File::create(folder.join("tuned.json")).map_err(|error| error.to_string())?;
+    run(release("finetune").arg(folder.join("tuned")).stdout(logits))?;
+    run(cargo().args(["build", "--bin", "pytorch-record"]))?;
+    let script = root().join("xtask/python/roundtrip.py");
+    run(Command::new(current_python()?)
+        .args(["-B", "-W", "ignore"])
+        .args([script, folder, target().join("debug/pytorch-record")]))
 }
 
 fn parity_from_torch_save() -> Result {
