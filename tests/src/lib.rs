@@ -14,6 +14,7 @@ use pytorch_record::{DType, Error, LoadArgs, PyTorchFileRecorder, Record, Record
 #[doc = include_str!("../../docs/loading.md")]
 #[doc = include_str!("../../docs/rules.md")]
 #[doc = include_str!("../../docs/porting.md")]
+#[doc = include_str!("../../docs/saving.md")]
 #[doc = include_str!("../../docs/debugging.md")]
 #[doc = include_str!("../../docs/formats.md")]
 struct Manual;
