@@ -1,4 +1,5 @@
-//! Five Hugging Face models, ported. Each module is one model with its loading code; `src/bin` puts them to work.
+//! Five Hugging Face models, ported. Each module is one model with its loading code; `src/bin` puts
+//! them to work.
 
 pub mod gpt2;
 pub mod minilm;

@@ -88,7 +88,8 @@ impl Transcriber {
             .to_vec1()?)
     }
 
-    /// The spectrogram that the model was trained on. Its frames are centred, unlike candle-transformers' own.
+    /// The spectrogram that the model was trained on. Its frames are centred, unlike
+    /// candle-transformers' own.
     fn log_mel(&self, mut samples: Vec<f32>) -> Result<Tensor> {
         let device = self.mel_filters.device();
         samples.resize(N_SAMPLES, 0.0);

@@ -8,7 +8,8 @@ libfuzzer_sys::fuzz_target!(|pickle: &[u8]| {
     exercise::exercise(around_pickle(pickle));
 });
 
-/// A torch zip of any pickle and the storages `0` to `7`. Its CRCs are off, so that none stands in the fuzzer's way.
+/// A torch zip of any pickle and the storages `0` to `7`. Its CRCs are off, so that none stands in
+/// the fuzzer's way.
 fn around_pickle(pickle: &[u8]) -> Vec<u8> {
     let mut zip = Vec::new();
     let mut directory = Vec::new();

@@ -1,4 +1,5 @@
-//! What the end-to-end tests share: PyTorch's expected values, and ways to write checkpoints by hand.
+//! What the end-to-end tests share: PyTorch's expected values, and ways to write checkpoints by
+//! hand.
 
 pub mod build;
 

@@ -122,7 +122,8 @@ impl Driver<'_> {
         let mut runs: Vec<_> = case.loaders.iter().flat_map(ways).collect();
         for _ in 0..ROUNDS {
             for (loader, way, measures) in &mut runs {
-                // On a virtual machine, memory that has lain idle is slow to get. The first run takes that cost.
+                // On a virtual machine, memory that has lain idle is slow to get. The first run
+                // takes that cost.
                 self.once(case, *loader, way)?;
                 measures.push(self.once(case, *loader, way)?);
             }

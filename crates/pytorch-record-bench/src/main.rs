@@ -1,6 +1,7 @@
 //! Times this library against its peers. `cargo xtask bench` runs it.
 //!
-//! `run DATA PYTHON [FILTER]` drives the benchmark; `once CASE LOADER DATA` is one load, in a process of its own.
+//! `run DATA PYTHON [FILTER]` drives the benchmark; `once CASE LOADER DATA` is one load, in a
+//! process of its own.
 
 mod cases;
 mod chart;

@@ -15,9 +15,9 @@ use crate::tensor::DType;
 /// A source, and the rules that turn its keys and tensors into the model's.
 ///
 /// Patterns are [regexes](regex::Regex) that may match anywhere in a key, and new keys are made by
-/// [`replace_all`](regex::Regex::replace_all). Rules apply in the order of the calls, each to the result of the last.
-/// Dimensions count from the end if negative. No builder panics: a bad rule is an error from
-/// [`PyTorchFileRecorder::load`](crate::PyTorchFileRecorder::load).
+/// [`replace_all`](regex::Regex::replace_all). Rules apply in the order of the calls, each to the
+/// result of the last. Dimensions count from the end if negative. No builder panics: a bad rule is
+/// an error from [`PyTorchFileRecorder::load`](crate::PyTorchFileRecorder::load).
 #[derive(Clone)]
 #[must_use]
 pub struct LoadArgs {
@@ -47,7 +47,8 @@ pub(crate) enum RuleSource {
 
 /// Sources and options.
 impl LoadArgs {
-    /// A file, a shard index or a folder; or, with the `hub` feature, `hf://org/name[@revision][/file]`.
+    /// A file, a shard index or a folder; or, with the `hub` feature,
+    /// `hf://org/name[@revision][/file]`.
     pub fn new(source: impl AsRef<Path>) -> Self {
         Self::at(Location::Path(source.as_ref().into()))
     }
@@ -70,7 +71,8 @@ impl LoadArgs {
         }
     }
 
-    /// Keeps one branch of a nested checkpoint, such as `state.ema`, and drops that prefix before any rule applies.
+    /// Keeps one branch of a nested checkpoint, such as `state.ema`, and drops that prefix before
+    /// any rule applies.
     pub fn with_top_level_key(self, key: impl Into<String>) -> Self {
         Self {
             top_level_key: Some(key.into()),
@@ -84,8 +86,8 @@ impl LoadArgs {
         self
     }
 
-    /// Merges a PEFT LoRA adapter into the weights before any rule applies. `adapter` is a source as for
-    /// [`new`](Self::new), with its `adapter_config.json` beside it.
+    /// Merges a PEFT LoRA adapter into the weights before any rule applies. `adapter` is a source
+    /// as for [`new`](Self::new), with its `adapter_config.json` beside it.
     pub fn with_lora(self, adapter: impl AsRef<Path>) -> Self {
         Self {
             adapter: Some(Location::Path(adapter.as_ref().into())),
@@ -105,14 +107,15 @@ impl LoadArgs {
         self
     }
 
-    /// Casts floats to `dtype` in a Burn model, rather than to the device's float type, and in a saved file.
+    /// Casts floats to `dtype` in a Burn model, rather than to the device's float type, and in a
+    /// saved file.
     pub fn with_float_dtype(mut self, dtype: DType) -> Self {
         self.options.float_dtype = Some(dtype);
         self
     }
 
-    /// Leaves FP8 weights and their scales as the separate tensors that the file holds. Casting such weights is then an
-    /// error.
+    /// Leaves FP8 weights and their scales as the separate tensors that the file holds. Casting
+    /// such weights is then an error.
     pub fn with_fp8_as_stored(self) -> Self {
         Self {
             keeps_fp8: true,
@@ -120,8 +123,8 @@ impl LoadArgs {
         }
     }
 
-    /// Prints what becomes of every tensor to stderr. Setting `PYTORCH_RECORD_DEBUG=1` does the same, and `=2` adds a
-    /// summary of each tensor's values.
+    /// Prints what becomes of every tensor to stderr. Setting `PYTORCH_RECORD_DEBUG=1` does the
+    /// same, and `=2` adds a summary of each tensor's values.
     pub fn with_debug_print(self) -> Self {
         self.with_debug_print_to(Output::stderr())
     }
@@ -132,8 +135,8 @@ impl LoadArgs {
         self
     }
 
-    /// Reports the work done and the total while saving, comparing or summarizing. Returning `Break` ends that work with
-    /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
+    /// Reports the work done and the total while saving, comparing or summarizing. Returning
+    /// `Break` ends that work with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn with_progress(
         mut self,
         report: impl Fn(u64, u64) -> ControlFlow<()> + Send + Sync + 'static,
@@ -215,7 +218,8 @@ impl LoadArgs {
         )
     }
 
-    /// Joins the tensors that `replacement` gives one key, one for each pattern and in their order, along `dim`.
+    /// Joins the tensors that `replacement` gives one key, one for each pattern and in their order,
+    /// along `dim`.
     pub fn with_concat(
         self,
         patterns: impl IntoIterator<Item: Into<String>>,
@@ -225,8 +229,9 @@ impl LoadArgs {
         self.with_rule(Rule::concat(strings(patterns), replacement, dim))
     }
 
-    /// Stacks the tensors that `replacement` gives one key along a new dimension `dim`. The one group of the pattern that
-    /// the replacement leaves out holds each tensor's index, as in `(r"experts\.(\d+)\.", "experts.", 0)`.
+    /// Stacks the tensors that `replacement` gives one key along a new dimension `dim`. The one
+    /// group of the pattern that the replacement leaves out holds each tensor's index, as in
+    /// `(r"experts\.(\d+)\.", "experts.", 0)`.
     pub fn with_stack(
         self,
         pattern: impl Into<String>,
@@ -259,13 +264,14 @@ impl LoadArgs {
         )
     }
 
-    /// Transposes the matrices that match, and leaves vectors alone. Use it for Linear weights that a file holds as
-    /// `[in, out]`, as GPT-2's do; PyTorch's usual `[out, in]` needs no rule.
+    /// Transposes the matrices that match, and leaves vectors alone. Use it for Linear weights that
+    /// a file holds as `[in, out]`, as GPT-2's do; PyTorch's usual `[out, in]` needs no rule.
     pub fn with_transpose(self, pattern: impl Into<String>) -> Self {
         self.with(pattern, Transform::Transpose)
     }
 
-    /// States that the square Linear weights that match are `[out, in]`, although others beside them are transposed.
+    /// States that the square Linear weights that match are `[out, in]`, although others beside
+    /// them are transposed.
     pub fn with_keep_layout(self, pattern: impl Into<String>) -> Self {
         self.with(pattern, Transform::KeepLayout)
     }
@@ -288,7 +294,8 @@ impl LoadArgs {
         self.with(pattern, Transform::Reshape(shape.into_iter().collect()))
     }
 
-    /// Gives each match a second key. If the file has a tensor of that key too, their values must be equal.
+    /// Gives each match a second key. If the file has a tensor of that key too, their values must
+    /// be equal.
     pub fn with_tie(self, pattern: impl Into<String>, replacement: impl Into<String>) -> Self {
         self.with(
             pattern,
@@ -298,8 +305,9 @@ impl LoadArgs {
         )
     }
 
-    /// Reorders the rows of query and key projections from Hugging Face's half-split rotary pairs to the interleaved
-    /// pairs of Burn's `RotaryEncoding`. Match their biases and per-head norms too.
+    /// Reorders the rows of query and key projections from Hugging Face's half-split rotary pairs
+    /// to the interleaved pairs of Burn's `RotaryEncoding`. Match their biases and per-head norms
+    /// too.
     pub fn with_rotary_to_interleaved(self, pattern: impl Into<String>, head_dim: usize) -> Self {
         self.with(
             pattern,
@@ -340,7 +348,8 @@ impl LoadArgs {
         )
     }
 
-    /// States that the file's rotary pairs are already those of the model, as in Meta's Llama files for Burn.
+    /// States that the file's rotary pairs are already those of the model, as in Meta's Llama files
+    /// for Burn.
     pub fn with_rotary_as_stored(self) -> Self {
         self.with("", Statement::RotaryAsStored)
     }
@@ -379,8 +388,9 @@ impl LoadArgs {
         self.with(pattern, Edit::Fold(Parametrization::Pruning))
     }
 
-    /// Keeps slice `rank` of `world_size` along `dim`, as `torch.chunk` cuts it, and reads only its bytes where the layout
-    /// allows. A rank that `torch.chunk` would leave out gets an empty tensor.
+    /// Keeps slice `rank` of `world_size` along `dim`, as `torch.chunk` cuts it, and reads only its
+    /// bytes where the layout allows. A rank that `torch.chunk` would leave out gets an empty
+    /// tensor.
     pub fn with_shard(
         self,
         pattern: impl Into<String>,
@@ -403,19 +413,21 @@ impl LoadArgs {
         self.with(pattern, Statement::AllowUnused)
     }
 
-    /// Lets the parameters whose paths match keep their initial values if the file has none for them.
+    /// Lets the parameters whose paths match keep their initial values if the file has none for
+    /// them.
     pub fn with_allow_missing(self, pattern: impl Into<String>) -> Self {
         self.with(pattern, Statement::AllowMissing)
     }
 
-    /// Leaves the module at this path, such as a new head, with its initial values. The file's tensors
-    /// for it go unused, whatever their shapes. The path is no regex, and must name a module.
+    /// Leaves the module at this path, such as a new head, with its initial values. The file's
+    /// tensors for it go unused, whatever their shapes. The path is no regex, and must name a
+    /// module.
     pub fn with_fresh_module(self, path: impl Into<String>) -> Self {
         self.with(path, Statement::FreshModule)
     }
 
-    /// States `norm_first` for the Burn transformer layers whose paths match. It is needed only where a custom `Debug`
-    /// hides the setting.
+    /// States `norm_first` for the Burn transformer layers whose paths match. It is needed only
+    /// where a custom `Debug` hides the setting.
     pub fn with_norm_first(self, pattern: impl Into<String>, norm_first: bool) -> Self {
         self.with(pattern, Statement::NormFirst(norm_first))
     }

@@ -1,7 +1,8 @@
 //! Loads PyTorch checkpoints into Burn and Candle models, without Python.
 //!
-//! [`PyTorchFileRecorder::load`] opens a source and applies the rules of its [`LoadArgs`]. The [`Record`] that it returns
-//! fills a model, and a load that succeeds has put the right values in every parameter.
+//! [`PyTorchFileRecorder::load`] opens a source and applies the rules of its [`LoadArgs`]. The
+//! [`Record`] that it returns fills a model, and a load that succeeds has put the right values in
+//! every parameter.
 //!
 //! ```no_run
 //! use pytorch_record::{LoadArgs, PyTorchFileRecorder};
@@ -20,8 +21,8 @@
 //! | `candle` | `Record::candle_model`, `Record::candle_tensors`, `Record::load_varmap` and `Record::save_from_varmap` |
 //! | `hub` | `hf://org/name` sources |
 //!
-//! When a port computes the wrong numbers, [`Printer`] shows any tensor and [`Trace`] finds the first layer that differs
-//! from PyTorch.
+//! When a port computes the wrong numbers, [`Printer`] shows any tensor and [`Trace`] finds the
+//! first layer that differs from PyTorch.
 
 #![warn(missing_docs)]
 // Parts of the checker and the printer serve only the frameworks.

@@ -29,7 +29,8 @@ pub const TEXT_FILE: u64 = 1 << 28;
 /// Files of one source that stay open; the rest are opened for each read.
 pub const OPEN_FILES: usize = 128;
 
-/// Bytes that one load may produce from a source of `size` bytes, through broadcast views, aliases and sparsity.
+/// Bytes that one load may produce from a source of `size` bytes, through broadcast views, aliases
+/// and sparsity.
 pub fn expanded(size: u64) -> u64 {
     size.saturating_mul(64).saturating_add(4 << 30)
 }

@@ -1,4 +1,5 @@
-//! The public handle to an opened checkpoint. Each method hands over to the part that does the work.
+//! The public handle to an opened checkpoint. Each method hands over to the part that does the
+//! work.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -106,8 +107,8 @@ impl Record {
         crate::candle::load_varmap(&self.0, varmap)
     }
 
-    /// Reads every tensor. Floats become `dtype`; signed integers become `I64`, since Candle indexes
-    /// with nothing narrower; booleans become `U8`.
+    /// Reads every tensor. Floats become `dtype`; signed integers become `I64`, since Candle
+    /// indexes with nothing narrower; booleans become `U8`.
     ///
     /// # Errors
     ///
@@ -121,8 +122,8 @@ impl Record {
         crate::candle::all_tensors(&self.0, dtype, device)
     }
 
-    /// The branch or shared prefix, such as `state_dict.module`, that the last successful load into a
-    /// model took its tensors from. `None` if the keys fitted as they are.
+    /// The branch or shared prefix, such as `state_dict.module`, that the last successful load into
+    /// a model took its tensors from. `None` if the keys fitted as they are.
     pub fn unwrapped(&self) -> Option<String> {
         self.0.unwrapped()
     }

@@ -1,4 +1,5 @@
-//! Fine-tunes MiniLM with a new head, and saves it for `from_pretrained`: `finetune [--source PATH] [FOLDER]`.
+//! Fine-tunes MiniLM with a new head, and saves it for `from_pretrained`: `finetune [--source PATH]
+//! [FOLDER]`.
 
 use anyhow::Result;
 use burn::nn::loss::CrossEntropyLossConfig;

@@ -1,5 +1,5 @@
-//! Continues a prompt: `gpt2 [--source PATH] [PROMPT]`. With `--trace FILE` in place of a prompt, it compares its
-//! activations with a trace of PyTorch's.
+//! Continues a prompt: `gpt2 [--source PATH] [PROMPT]`. With `--trace FILE` in place of a prompt,
+//! it compares its activations with a trace of PyTorch's.
 
 use anyhow::Context;
 use burn::prelude::*;

@@ -1,6 +1,7 @@
 //! Runs the five ports on fixed inputs, and fails unless each is within 1e-4 of PyTorch.
 //!
-//! `parity --source PATH` checks only MiniLM, loaded from there. With the `wgpu` feature it checks only MiniLM, on wgpu.
+//! `parity --source PATH` checks only MiniLM, loaded from there. With the `wgpu` feature it checks
+//! only MiniLM, on wgpu.
 
 use std::collections::HashMap;
 

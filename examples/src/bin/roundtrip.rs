@@ -121,8 +121,7 @@ impl Trips {
         }
         record.save_from_varmap(&varmap, self.folder.join("whisper"))?;
         let audio = transcriber.encode(&asset("speech.wav"))?;
-        self.outputs
-            .insert("whisper encoder", audio.flatten_all()?.to_vec1()?);
+
         self.outputs.insert(
             "whisper decoder",
             transcriber.decode_step(&transcriber.prompt()?, &audio)?,

@@ -1,4 +1,5 @@
-//! Each of Burn's layers, loaded from its torch.nn twin's state dict, against torch's forward output.
+//! Each of Burn's layers, loaded from its torch.nn twin's state dict, against torch's forward
+//! output.
 
 use burn::nn::activation::{Activation, ActivationConfig};
 use burn::nn::attention::{CrossAttentionConfig, MhaInput, MultiHeadAttentionConfig};

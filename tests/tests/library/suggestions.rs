@@ -16,8 +16,8 @@ use crate::burn_layers::{assert_runs_as_torch, layer};
 /// A source key, a target key and their shape.
 type Pair = (String, String, Vec<usize>);
 
-/// A scheme has a line for each module: source, target, shape, and `b` for a bias or `bn` for batch norm. `{n}` counts
-/// from 0 on both sides.
+/// A scheme has a line for each module: source, target, shape, and `b` for a bias or `bn` for batch
+/// norm. `{n}` counts from 0 on both sides.
 fn pairs(scheme: &str) -> Vec<Pair> {
     let counter = Regex::new(r"\{(\d+)\}").unwrap();
     let (mut pairs, mut pending) = (

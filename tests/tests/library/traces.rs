@@ -10,7 +10,8 @@ use crate::in_memory;
 
 const WIDTH: usize = 16;
 const HEAD_DIM: usize = 8;
-/// The block that the faults are planted in, but for the epsilon, which shows only against the small embeddings.
+/// The block that the faults are planted in, but for the epsilon, which shows only against the
+/// small embeddings.
 const FAULTY: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -101,7 +102,8 @@ fn run(faults: &[Fault], trace: &Trace) {
         };
         let heads = |x: Tensor<3>| x.reshape([0, 0, -1, HEAD_DIM as i64]).swap_dims(1, 2);
         let normed = check(".attn_norm", block.attn_norm.forward(x.clone()));
-        // The rows of the queries and keys are permuted, so only their product compares with PyTorch's.
+        // The rows of the queries and keys are permuted, so only their product compares with
+        // PyTorch's.
         let [q, k] = [&block.attn.q, &block.attn.k]
             .map(|layer| model.rotary.forward(heads(layer.forward(normed.clone()))));
         let v = heads(check(".attn.v", block.attn.v.forward(normed)));

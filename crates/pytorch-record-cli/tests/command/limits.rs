@@ -231,7 +231,8 @@ fn a_header_that_safetensors_would_refuse_is_never_written() {
     Run::of(&mut command(folder.path(), ["convert", "in", "out"])).expect(2, &["limit of 100 MB"]);
 }
 
-/// Converts in one process for each rank, all at once. Gives each one's output and the bytes that it read.
+/// Converts in one process for each rank, all at once. Gives each one's output and the bytes that
+/// it read.
 fn ranks(
     source: &Path,
     pattern: &str,

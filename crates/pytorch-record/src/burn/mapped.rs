@@ -19,20 +19,22 @@ use crate::tensor::{DType, Tensor};
 pub struct Mappings(HashMap<usize, bytes::Bytes>);
 
 impl Record {
-    /// Like [`load_into`](Self::load_into), but parameters on a CPU device point into a mapping of the file, and the
-    /// system reads each page when it is first used.
+    /// Like [`load_into`](Self::load_into), but parameters on a CPU device point into a mapping of
+    /// the file, and the system reads each page when it is first used.
     ///
-    /// That holds for floats that the file stores in the parameter's dtype; the others are read as usual. The CRCs of
-    /// mapped tensors are not checked.
+    /// That holds for floats that the file stores in the parameter's dtype; the others are read as
+    /// usual. The CRCs of mapped tensors are not checked.
     ///
-    /// A mapped `Linear` weight is a transposed view. Flex copies such a view in every forward pass in bf16, and in f32 over
-    /// a `[1, length, width]` input, so give those layers two-dimensional f32 inputs.
+    /// A mapped `Linear` weight is a transposed view. Flex copies such a view in every forward pass
+    /// in bf16, and in f32 over a `[1, length, width]` input, so give those layers two-dimensional
+    /// f32 inputs.
     ///
     /// # Safety
     ///
-    /// Nothing may write to or truncate the file while the module or any tensor made from it lives. Otherwise the
-    /// weights change under the model, which is undefined behaviour, or the process dies of `SIGBUS`. `torch.save` to the
-    /// same path does exactly that; replacing the file by a rename is safe.
+    /// Nothing may write to or truncate the file while the module or any tensor made from it lives.
+    /// Otherwise the weights change under the model, which is undefined behaviour, or the process
+    /// dies of `SIGBUS`. `torch.save` to the same path does exactly that; replacing the file by a
+    /// rename is safe.
     pub unsafe fn load_into_mapped<M: Module>(&self, module: M) -> Result<M> {
         super::load(&self.0, module, Some(Mappings(HashMap::default())))
     }
@@ -77,7 +79,8 @@ impl Mappings {
         let mapping = match self.0.entry(Arc::as_ptr(input).addr()) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => {
-                // SAFETY: the caller of `load_into_mapped` promises that the file does not change while this lives.
+                // SAFETY: the caller of `load_into_mapped` promises that the file does not change
+                // while this lives.
                 let mapping = unsafe { Mmap::map(file) }.map_err(io_error)?;
                 input.check_unchanged()?;
                 place.insert(bytes::Bytes::from_owner(mapping))

@@ -57,7 +57,8 @@ pub fn load<M: Module>(source: &Opened, module: M, mappings: Option<Mappings>) -
     source.print_plan(target, &plan, |slot| {
         tensors::device_name(&tree.devices[tree.leaves[slot].device].device)
     });
-    // Everything is read and checked first, so that no error leaves shared running statistics half set.
+    // Everything is read and checked first, so that no error leaves shared running statistics half
+    // set.
     let values = read(source, &survey, &plan, mappings).map_err(|error| source.error(error))?;
     let module = assign::assign(module, &target.slots, values)?;
     source.note_load(&plan);

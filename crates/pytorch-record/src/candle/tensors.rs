@@ -15,7 +15,8 @@ use crate::rewrite::Entry;
 use crate::tensor::held::OnHost;
 use crate::tensor::{DType, Kind};
 
-/// Runs `$body` with `$t` as the element type of a dtype that both sides have, or gives `$otherwise`.
+/// Runs `$body` with `$t` as the element type of a dtype that both sides have, or gives
+/// `$otherwise`.
 macro_rules! for_element_type {
     ($dtype:expr, $t:ident => $body:expr, $otherwise:expr) => {
         for_element_type!($dtype, $t, $body, $otherwise; F32 f32, F64 f64, F16 f16, BF16 bf16, I64 i64, I32 i32, I16 i16, U32 u32, U8 u8)

@@ -12,7 +12,8 @@ use crate::text;
 
 /// How close values must be: `|a - b| <= absolute + relative * |b|`.
 ///
-/// What is left `None` is as in `torch.testing.assert_close`, for the less precise of each pair's dtypes.
+/// What is left `None` is as in `torch.testing.assert_close`, for the less precise of each pair's
+/// dtypes.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Tolerances {
     /// `rtol`.

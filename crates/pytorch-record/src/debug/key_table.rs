@@ -24,7 +24,8 @@ pub struct Trail {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The record's tensor that it became or went into. `None` if it was dropped, or replaced by an adapter's.
+    /// The record's tensor that it became or went into. `None` if it was dropped, or replaced by an
+    /// adapter's.
     pub tensor: Option<TensorInfo>,
     /// The rules that changed it, counted from 1.
     pub rules: Vec<usize>,
@@ -40,7 +41,8 @@ pub struct Outcome {
 pub struct RuleCount {
     /// The rule, as the debug print shows it.
     pub rule: String,
-    /// The keys that it changed in each round. Empty for a rule that speaks of the model, or that was not reached.
+    /// The keys that it changed in each round. Empty for a rule that speaks of the model, or that
+    /// was not reached.
     pub rounds: Vec<usize>,
 }
 

@@ -71,8 +71,8 @@ impl Printer {
         }
     }
 
-    /// Elides tensors of more elements than this, to the three at each end of each dimension. The default is 1,000. A
-    /// lower limit keeps fewer where three would exceed it.
+    /// Elides tensors of more elements than this, to the three at each end of each dimension. The
+    /// default is 1,000. A lower limit keeps fewer where three would exceed it.
     pub fn with_limit(self, elements: usize) -> Self {
         Self {
             limit: Some(elements),
@@ -104,8 +104,8 @@ impl Printer {
             .write(&self.heading(tensor.describe()?, Cell::default()))
     }
 
-    /// Prints one line: the metadata, a histogram, the range, mean and standard deviation, and flags for NaN, infinities
-    /// and all zeros.
+    /// Prints one line: the metadata, a histogram, the range, mean and standard deviation, and
+    /// flags for NaN, infinities and all zeros.
     pub fn print_summary(&self, tensor: &impl AnyTensor) -> Result<()> {
         let description = tensor.describe()?;
         let stats = summarize(&[(description.label(), &tensor.values()?.0)], None)?;

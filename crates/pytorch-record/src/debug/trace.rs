@@ -20,7 +20,8 @@ const VERSION: u32 = 1;
 
 /// One forward pass as PyTorch ran it, to check a port against layer by layer.
 ///
-/// [`Trace::SCRIPT`] records it. The default trace is switched off: its checks cost nothing and compare nothing.
+/// [`Trace::SCRIPT`] records it. The default trace is switched off: its checks cost nothing and
+/// compare nothing.
 #[derive(Debug, Default)]
 pub struct Trace {
     record: Option<Opened>,
@@ -95,7 +96,8 @@ impl Trace {
         }
     }
 
-    /// Makes each check hand back PyTorch's value, so that an error does not spread and one run shows every faulty layer.
+    /// Makes each check hand back PyTorch's value, so that an error does not spread and one run
+    /// shows every faulty layer.
     #[must_use]
     pub fn isolating(self) -> Self {
         Self {
@@ -104,7 +106,8 @@ impl Trace {
         }
     }
 
-    /// Sets the relative error that still agrees. The default is 1e-4, or 1e-2 where either side is f16 and 5e-2 for bf16.
+    /// Sets the relative error that still agrees. The default is 1e-4, or 1e-2 where either side is
+    /// f16 and 5e-2 for bf16.
     #[must_use]
     pub fn with_tolerance(self, tolerance: f64) -> Self {
         Self {
@@ -138,23 +141,15 @@ impl Trace {
 
     /// Compares `tensor` with the output of PyTorch's module `name`, and hands it back.
     ///
-    /// Checking a name again compares with the module's next call. Of several outputs the first is meant, unless the name
-    /// picks one as in `attn[1]` or `encoder[pooler_output]`. The whole model is called `(model)`.
+    /// Checking a name again compares with the module's next call. Of several outputs the first is
+    /// meant, unless the name picks one as in `attn[1]` or `encoder[pooler_output]`. The whole
+    /// model is called `(model)`.
     pub fn check<T: FrameworkTensor>(&self, name: impl std::fmt::Display, tensor: T) -> T {
         let Some(record) = &self.record else {
             return tensor;
         };
         let name = name.to_string();
-        let call = *lock(&self.progress)
-            .calls
-            .entry(name.clone())
-            .and_modify(|calls| *calls += 1)
-            .or_insert(1);
-        let suffix = if call == 1 {
-            String::new()
-        } else {
-            format!("#{call}")
-        };
+        let suffix = lock(&self.progress).count_call(&name);
         let shape = tensor
             .describe()
             .map(|description| description.shape)
@@ -175,7 +170,8 @@ impl Trace {
                 .transpose()
         });
         if let Err(error) = &outcome {
-            (check.agrees, check.note) = (false, Some(error.to_string()));
+            check.agrees = false;
+            check.note = Some(error.to_string());
         }
         lock(&self.progress).checks.push(check);
         outcome.ok().flatten().unwrap_or(tensor)
@@ -195,7 +191,8 @@ impl Trace {
         }
     }
 
-    /// The report if every check agrees. If one does not, or nothing was compared, the error holds the report.
+    /// The report if every check agrees. If one does not, or nothing was compared, the error holds
+    /// the report.
     pub fn finish(&self) -> Result<TraceReport> {
         let report = self.report();
         if report.checks.is_empty() {
@@ -235,11 +232,9 @@ impl Trace {
         if actual.shape() == expected.shape() {
             let found = measure(&actual, &expected)?;
             check.agrees = found.relative_error() <= tolerance;
-            (check.relative_error, check.largest_error, check.scale) = (
-                Some(found.relative_error()),
-                Some(found.largest_error),
-                Some(found.largest_expected),
-            );
+            check.relative_error = Some(found.relative_error());
+            check.largest_error = Some(found.largest_error);
+            check.scale = Some(found.largest_expected);
         }
         if !check.agrees {
             let shape = (actual.shape() != expected.shape())
@@ -282,6 +277,19 @@ fn find<'a>(record: &'a Opened, name: &str, call: &str) -> Result<RecordTensor<'
             text::did_you_mean(name, outputs())
         ),
     })
+}
+
+impl Progress {
+    /// Returns what the trace adds to the name for this call.
+    fn count_call(&mut self, name: &str) -> String {
+        let calls = self.calls.entry(name.into()).or_default();
+        *calls += 1;
+        if *calls == 1 {
+            String::new()
+        } else {
+            format!("#{calls}")
+        }
+    }
 }
 
 impl TraceReport {

@@ -18,31 +18,7 @@ pub fn lines(key: &str, tensor: &Tensor, limit: usize) -> Result<Vec<String>> {
     if tensor.count() == 0 {
         return Ok(vec!["[]".into()]);
     }
-    let edge = edge(tensor.shape(), limit);
-    let mut shown = tensor.clone();
-    // For each dimension, the position before which something is left out.
-    let mut cuts = vec![None; tensor.shape().len()];
-    for (dim, &len) in tensor
-        .shape()
-        .iter()
-        .enumerate()
-        .filter(|_| tensor.count() > limit)
-    {
-        if edge == 0 && len > 1 {
-            (shown, cuts[dim]) = (shown.narrow(dim, 0, 1), Some(1));
-        } else if len > 2 * edge.max(1) {
-            (shown, cuts[dim]) = (
-                Tensor::concat(
-                    &[
-                        shown.narrow(dim, 0, edge),
-                        shown.narrow(dim, len - edge, edge),
-                    ],
-                    dim,
-                )?,
-                Some(edge),
-            );
-        }
-    }
+    let Excerpt { shown, cuts } = Excerpt::of(tensor, limit)?;
     let buffer = Reader::read_serially(&shown, shown.dtype).map_err(|error| error.within(key))?;
     let cells = spell(shown.dtype, &buffer);
     let width = cells.iter().map(String::len).max().unwrap_or(0);
@@ -51,6 +27,34 @@ pub fn lines(key: &str, tensor: &Tensor, limit: usize) -> Result<Vec<String>> {
         .lines()
         .map(String::from)
         .collect())
+}
+
+struct Excerpt {
+    shown: Tensor,
+    /// For each dimension, the position before which something is left out.
+    cuts: Vec<Option<usize>>,
+}
+
+impl Excerpt {
+    fn of(tensor: &Tensor, limit: usize) -> Result<Self> {
+        let mut shown = tensor.clone();
+        let mut cuts = vec![None; tensor.shape().len()];
+        if tensor.count() <= limit {
+            return Ok(Self { shown, cuts });
+        }
+        let edge = edge(tensor.shape(), limit);
+        for (dim, &len) in tensor.shape().iter().enumerate() {
+            if edge == 0 && len > 1 {
+                shown = shown.narrow(dim, 0, 1);
+                cuts[dim] = Some(1);
+            } else if len > 2 * edge.max(1) {
+                let ends = [0, len - edge].map(|start| shown.narrow(dim, start, edge));
+                shown = Tensor::concat(&ends, dim)?;
+                cuts[dim] = Some(edge);
+            }
+        }
+        Ok(Self { shown, cuts })
+    }
 }
 
 /// Torch's three, or fewer where the limit is too low even for those.
@@ -90,9 +94,9 @@ fn spell(dtype: DType, buffer: &Buffer) -> Vec<String> {
         .iter()
         .filter(|x| x.is_finite() && **x != 0.0)
         .map(|x| x.abs());
-    let (smallest, largest) = sizes.clone().fold((f64::INFINITY, 0f64), |(min, max), x| {
-        (min.min(x), max.max(x))
-    });
+    let smallest = sizes.clone().fold(f64::INFINITY, f64::min);
+    let largest = sizes.clone().fold(0.0, f64::max);
+    // The bounds are those of torch's printer.
     let is_scientific = largest / smallest > 1000.0 || largest > 1e8 || smallest < 1e-4;
     let is_whole = sizes.into_iter().all(|x| x.fract() == 0.0);
     let spell = |x: f64| match format!("{x:.PRECISION$e}").split_once('e') {
@@ -130,12 +134,10 @@ fn nest(cells: &[String], shape: &[usize], cuts: &[Option<usize>], depth: usize)
         let per_line = (LINE_WIDTH.saturating_sub(depth + 1) / (cells[0].len() + 2)).max(1);
         items = items.chunks(per_line).map(|line| line.join(", ")).collect();
     }
-    format!(
-        "[{}]",
-        items.join(&format!(
-            ",{}{}",
-            "\n".repeat(inner.len().max(1)),
-            " ".repeat(depth + 1)
-        ))
-    )
+    let separator = format!(
+        ",{}{}",
+        "\n".repeat(inner.len().max(1)),
+        " ".repeat(depth + 1)
+    );
+    format!("[{}]", items.join(&separator))
 }

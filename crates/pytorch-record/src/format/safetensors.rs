@@ -14,7 +14,8 @@ use crate::limits;
 use crate::tensor::layout::check_shape;
 use crate::tensor::{DType, Tensor};
 
-/// Unlike the safetensors crate's `Metadata`, this keeps repeated keys, so that they can be refused.
+/// Unlike the safetensors crate's `Metadata`, this keeps repeated keys, so that they can be
+/// refused.
 #[derive(Default)]
 struct Header {
     metadata: Option<BTreeMap<String, String>>,

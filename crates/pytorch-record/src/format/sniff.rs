@@ -71,7 +71,8 @@ pub fn identify_head(head: &[u8]) -> Result<Content> {
         [0x1f, 0x8b, ..] => Content::Gzip,
         [0x80, 2..=9, ..] => Content::Pickle,
         _ if head.get(257..262) == Some(b"ustar") => Content::Tar,
-        // Protocols 0 and 1 have no signature; these open a dict, a list, a tuple, a call or the legacy stream.
+        // Protocols 0 and 1 have no signature; these open a dict, a list, a tuple, a call or the
+        // legacy stream.
         [b'(', b'd' | b'l' | b'c' | b'X' | b'U', ..]
         | [b'}' | b']', b'q' | b'(' | b'.', ..]
         | [b'L', b'1', ..] => Content::Pickle,

@@ -1,4 +1,5 @@
-//! A zip's directory. Stored entries are read in place; deflated ones are inflated to a temporary file on first use.
+//! A zip's directory. Stored entries are read in place; deflated ones are inflated to a temporary
+//! file on first use.
 
 use std::io::{BufReader, Read};
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -162,7 +163,8 @@ impl Archive {
         Storage::lazy(entry.len, entry.crc, move || data.locate(entry))
     }
 
-    /// An entry that another parser will read. It is checked first, unless it is a zip with checks of its own.
+    /// An entry that another parser will read. It is checked first, unless it is a zip with checks
+    /// of its own.
     pub fn member(&self, name: &str) -> Result<Blob> {
         let storage = self.storage(self.entry(name)?);
         let blob = storage.blob()?.clone();

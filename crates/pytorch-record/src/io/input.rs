@@ -42,7 +42,8 @@ pub struct Stamp {
     modified: Option<SystemTime>,
 }
 
-/// A range of an input. Every parser reads through one, so that files, memory and nested archives are alike.
+/// A range of an input. Every parser reads through one, so that files, memory and nested archives
+/// are alike.
 #[derive(Clone)]
 pub struct Blob {
     pub input: Arc<Input>,
@@ -118,7 +119,8 @@ impl Input {
     }
 }
 
-/// If `is_wanted`, serves this thread's small reads during `work` from larger ones. The inputs must outlive the call.
+/// If `is_wanted`, serves this thread's small reads during `work` from larger ones. The inputs must
+/// outlive the call.
 pub fn reading_ahead<T>(is_wanted: bool, work: impl FnOnce() -> T) -> T {
     let outer = WINDOW.replace(is_wanted.then(Window::default));
     let outcome = work();

@@ -245,7 +245,8 @@ impl<'a> Original<'a> {
         self.if_most_of_it(list.into_iter().map(pair).collect::<Option<_>>()?)
     }
 
-    /// Adds the aliases of the tensors that have a counterpart, and then wants half of all elements.
+    /// Adds the aliases of the tensors that have a counterpart, and then wants half of all
+    /// elements.
     fn if_most_of_it(&self, mut counterparts: Counterparts) -> Option<Counterparts> {
         let identity = |origin: usize| self.stored(origin).tensor.identity();
         let by_identity: HashMap<_, _> = counterparts

@@ -198,7 +198,8 @@ impl<'a> Judge<'a> {
             "square, beside transposed weights",
             "does the file store the square weights as it does the transposed ones (a Conv1D beside Conv1Ds), or the other way round (an nn.Linear beside Conv1Ds)?",
         );
-        // The others may have been transposed to suit a Linear that only looks like the framework's.
+        // The others may have been transposed to suit a Linear that only looks like the
+        // framework's.
         let kept = self.take_squares(|found| {
             found.is(Orientation::PresumedInputsFirst)
                 && is_of_such_a_type(found)

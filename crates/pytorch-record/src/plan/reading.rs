@@ -99,8 +99,8 @@ pub fn prefixes_of(rewriter: &Rewriter, branch: &str) -> Vec<String> {
 }
 
 impl Readings<'_> {
-    /// The ways to read one branch: less its own prefix and any more that all its keys share, before
-    /// or after the rules. The source as it is, is left out.
+    /// The ways to read one branch: less its own prefix and any more that all its keys share,
+    /// before or after the rules. The source as it is, is left out.
     pub fn of(&self, branch: &str) -> Vec<Reading> {
         let own_prefix = &self.rewriter.prefix;
         let has_rules = self.rewriter.rules.iter().any(Compiled::is_about_keys);
@@ -179,8 +179,8 @@ impl Readings<'_> {
         }
     }
 
-    /// An anchored rule matches under only one of the prefixes, and a reading that skips it could fit
-    /// with wrong values.
+    /// An anchored rule matches under only one of the prefixes, and a reading that skips it could
+    /// fit with wrong values.
     fn those_that_skip_no_rule(&self, mut runs: Vec<Run>) -> Vec<Run> {
         let reach = |run: &Run, rule: usize| run.table.counts.get(rule)?.first().copied();
         let rules = 0..self.rewriter.rules.len();

@@ -135,7 +135,8 @@ impl<'a> Search<'a> {
         for reading in readings {
             let plan = Plan::for_reading(self.rewriter, reading, self.target);
             let closeness = self.judge(&plan);
-            // No option selects a branch and keeps its prefix, so rules could not mend a misfit there.
+            // No option selects a branch and keeps its prefix, so rules could not mend a misfit
+            // there.
             if plan.reading.unstripped.is_some() && !closeness.keys_fit {
                 continue;
             }

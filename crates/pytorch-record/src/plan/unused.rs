@@ -191,7 +191,8 @@ impl<'a> Originals<'a> {
             .filter(|&(position, _)| uses[position] == Use::Whole)
         {
             by_identity.insert(entry.tensor.identity(), position);
-            // A transposed or cast tensor was still used whole, and a rank's share stands for the whole.
+            // A transposed or cast tensor was still used whole, and a rank's share stands for the
+            // whole.
             let stored = &rewriter.origin(entry).tensor;
             if stored.count() == entry.tensor.count() || entry.tensor.is_share {
                 by_identity.insert(stored.identity(), position);

@@ -1,4 +1,5 @@
-//! Conversions between dtypes. They round as torch does, but refuse to lose a value to overflow or truncation.
+//! Conversions between dtypes. They round as torch does, but refuse to lose a value to overflow or
+//! truncation.
 
 use std::sync::LazyLock;
 
@@ -116,7 +117,8 @@ fn through_widest(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Resu
     Ok(())
 }
 
-/// Each real number as `f64`: two for a complex element, and the bits as an integer for a packed one.
+/// Each real number as `f64`: two for a complex element, and the bits as an integer for a packed
+/// one.
 pub fn widen(from: DType, source: &[u8], out: &mut [f64]) {
     let bytes = cast_slice_mut(out);
     match from.component() {

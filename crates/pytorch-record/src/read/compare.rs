@@ -124,8 +124,8 @@ pub fn opening_values(tensor: &Tensor) -> Option<Vec<u64>> {
     Reader::run_serially(read).ok().map(|()| values)
 }
 
-/// Compares pairs of equal shape and [`comparable`] dtypes. With `measure`, the errors are summed even where the bytes
-/// are equal.
+/// Compares pairs of equal shape and [`comparable`] dtypes. With `measure`, the errors are summed
+/// even where the bytes are equal.
 pub fn compare(
     pairs: &[Pair<'_>],
     measure: bool,

@@ -1,5 +1,5 @@
-//! The read routine. A read is cut into cache-sized pieces in the order of the source; each piece is fetched by
-//! position, checksummed, cast, and written to its place in the final buffer.
+//! The read routine. A read is cut into cache-sized pieces in the order of the source; each piece
+//! is fetched by position, checksummed, cast, and written to its place in the final buffer.
 
 pub mod cast;
 pub mod compare;
@@ -30,7 +30,8 @@ use crate::tensor::{DType, Layout, Source, Storage, Tensor};
 
 /// Fits a core's cache together with its cast.
 const PIECE_BYTES: usize = 256 << 10;
-/// A transposition moves this many rows at a time, to write the output in runs of several cache lines.
+/// A transposition moves this many rows at a time, to write the output in runs of several cache
+/// lines.
 const TILE_ROWS: usize = 128;
 const MOST_TILE_BYTES: usize = 4 << 20;
 /// One thread's share of a tensor: a huge page, which two threads should not fault at once.
@@ -42,7 +43,8 @@ const SCRAP_BYTES: usize = 16 << 10;
 /// What starting on a tensor costs, in bytes that could be read instead.
 const TENSOR_OVERHEAD_BYTES: usize = 4 << 10;
 
-/// One pass over a source. Nothing that it reads may reach a user before [`Reader::finish`] succeeds.
+/// One pass over a source. Nothing that it reads may reach a user before [`Reader::finish`]
+/// succeeds.
 #[derive(Default)]
 pub struct Reader {
     partly_read: Mutex<HashMap<usize, Account>>,
@@ -159,7 +161,8 @@ impl Reader {
         }
     }
 
-    /// Checks the CRCs of storages read in pieces, and that no file has changed. A change explains any other error.
+    /// Checks the CRCs of storages read in pieces, and that no file has changed. A change explains
+    /// any other error.
     pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
         let accounts: Vec<_> = lock(&self.partly_read)
             .drain()

@@ -45,21 +45,16 @@ pub fn summarize(tensors: &[(&str, &Tensor)], progress: Option<&Progress>) -> Re
             tensors: [(tensor, tensor.dtype)],
         })
         .collect();
-    let empty = Stats {
-        min: f64::INFINITY,
-        max: f64::NEG_INFINITY,
-        ..Stats::default()
-    };
-    let totals: Vec<_> = lanes.iter().map(|_| Mutex::new(empty.clone())).collect();
+    let totals: Vec<Mutex<Sums>> = lanes.iter().map(|_| Mutex::default()).collect();
     let half = |pass: u64| {
         let progress = progress?.clone();
         Some(std::sync::Arc::new(move |done: u64, total: u64| {
             progress(pass * total + done, 2 * total)
         }) as Progress)
     };
-    // Until the end, `mean` and `std` hold sums.
+
     for_each_window(&lanes, half(0).as_ref(), |number, _, [bytes]| {
-        let mut part = empty.clone();
+        let mut part = Sums::default();
         for_each_stage(tensors[number].1.dtype, bytes, |values| {
             part.add_range(values)
         });
@@ -67,29 +62,28 @@ pub fn summarize(tensors: &[(&str, &Tensor)], progress: Option<&Progress>) -> Re
         Ok(())
     })?;
     for_each_window(&lanes, half(1).as_ref(), |number, _, [bytes]| {
-        let (whole, mut part) = (lock(&totals[number]).clone(), empty.clone());
+        let whole = lock(&totals[number]).clone();
+        let mut part = Sums::default();
         for_each_stage(tensors[number].1.dtype, bytes, |values| {
             part.add_spread(values, &whole)
         });
         lock(&totals[number]).merge(&part);
         Ok(())
     })?;
-    let finish = |total: &Mutex<Stats>| match lock(total).clone() {
-        stats @ Stats { finite: 0, .. } => Stats {
-            min: 0.0,
-            max: 0.0,
-            ..stats
-        },
-        stats => {
-            let count = stats.finite as f64;
-            Stats {
-                mean: stats.mean / count,
-                std: (stats.std / (count - 1.0).max(1.0)).sqrt(),
-                ..stats
-            }
-        }
-    };
-    Ok(totals.iter().map(finish).collect())
+    Ok(totals.iter().map(|total| lock(total).to_stats()).collect())
+}
+
+/// What is added up over the windows.
+#[derive(Clone)]
+struct Sums {
+    finite: u64,
+    nan: u64,
+    infinite: u64,
+    min: f64,
+    max: f64,
+    total: f64,
+    squared_deviations: f64,
+    histogram: [u64; BINS],
 }
 
 fn for_each_stage(dtype: DType, bytes: &[u8], mut visit: impl FnMut(&[f64])) {
@@ -139,7 +133,53 @@ pub(super) fn largest(values: &[f64], term: impl Fn(f64) -> f64) -> f64 {
     )
 }
 
-impl Stats {
+impl Default for Sums {
+    fn default() -> Self {
+        Self {
+            finite: 0,
+            nan: 0,
+            infinite: 0,
+            min: f64::INFINITY,
+            max: f64::NEG_INFINITY,
+            total: 0.0,
+            squared_deviations: 0.0,
+            histogram: [0; BINS],
+        }
+    }
+}
+
+impl Sums {
+    fn to_stats(&self) -> Stats {
+        let Self {
+            finite,
+            nan,
+            infinite,
+            min,
+            max,
+            histogram,
+            ..
+        } = *self;
+        if finite == 0 {
+            return Stats {
+                nan,
+                infinite,
+                ..Stats::default()
+            };
+        }
+        let mean = self.total / finite as f64;
+        let std = (self.squared_deviations / (finite - 1).max(1) as f64).sqrt();
+        Stats {
+            finite,
+            nan,
+            infinite,
+            min,
+            max,
+            mean,
+            std,
+            histogram,
+        }
+    }
+
     fn add_range(&mut self, values: &[f64]) {
         let total = sum(values, |x| x);
         if !total.is_finite() && values.len() > 1 {
@@ -150,7 +190,7 @@ impl Stats {
             _ if total.is_infinite() => self.infinite += 1,
             _ => {
                 self.finite += values.len() as u64;
-                self.mean += total;
+                self.total += total;
                 self.min = self.min.min(-largest(values, |x| -x));
                 self.max = self.max.max(largest(values, |x| x));
             }
@@ -158,8 +198,8 @@ impl Stats {
     }
 
     fn add_spread(&mut self, values: &[f64], whole: &Self) {
-        let mean = whole.mean / whole.finite as f64;
-        self.std += sum(values, |x| {
+        let mean = whole.total / whole.finite as f64;
+        self.squared_deviations += sum(values, |x| {
             if x.is_finite() {
                 (x - mean) * (x - mean)
             } else {
@@ -174,13 +214,14 @@ impl Stats {
         };
         let mut above = 0;
         for bin in (0..BINS).rev() {
-            let count = at_least(if bin == 0 {
+            let edge = if bin == 0 {
                 whole.min
             } else {
                 whole.min + step * bin as f64
-            })
-            .max(above);
-            self.histogram[bin] += count - std::mem::replace(&mut above, count);
+            };
+            let from_edge = at_least(edge).max(above);
+            self.histogram[bin] += from_edge - above;
+            above = from_edge;
         }
     }
 
@@ -189,8 +230,8 @@ impl Stats {
         self.nan += part.nan;
         self.infinite += part.infinite;
         (self.min, self.max) = (self.min.min(part.min), self.max.max(part.max));
-        self.mean += part.mean;
-        self.std += part.std;
+        self.total += part.total;
+        self.squared_deviations += part.squared_deviations;
         self.histogram
             .iter_mut()
             .zip(part.histogram)

@@ -46,7 +46,8 @@ pub struct Report {
     pub advice: Vec<String>,
     /// Builder calls to paste after those already made. Open choices follow as `//` comments.
     pub suggestions: Vec<String>,
-    /// The record's rules and the suggested ones, as the text of a rules file. Open choices follow as comments.
+    /// The record's rules and the suggested ones, as the text of a rules file. Open choices follow
+    /// as comments.
     pub rules_file: String,
 }
 

@@ -27,8 +27,8 @@ pub trait Render {
 
 /// Where reports, the debug print and printed tensors go.
 ///
-/// On a terminal, tables wrap to its width and have colour unless `NO_COLOR` is set. Anywhere else they are plain, with
-/// one line to a row. Keys are never cut.
+/// On a terminal, tables wrap to its width and have colour unless `NO_COLOR` is set. Anywhere else
+/// they are plain, with one line to a row. Keys are never cut.
 #[derive(Clone, Default)]
 pub struct Output(Destination);
 

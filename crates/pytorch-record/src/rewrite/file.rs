@@ -94,11 +94,8 @@ impl RulesFile {
             )
             .within(place(offset))
         };
-        if let Some(version) = toml::from_str::<Version>(&text)
-            .map_err(invalid)?
-            .version
-            .filter(|&version| version != Self::VERSION)
-        {
+        let Version { version } = toml::from_str(&text).map_err(invalid)?;
+        if let Some(version) = version.filter(|&version| version != Self::VERSION) {
             bail!(
                 Unsupported,
                 "{}: version {version} is not the supported {}; update pytorch-record",

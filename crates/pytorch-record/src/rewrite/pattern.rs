@@ -52,7 +52,8 @@ pub fn escape_pattern(text: &str) -> String {
     regex::escape(text).chars().map(spell).collect()
 }
 
-/// A replacement that gives `text`. An empty group follows each backslash, which would otherwise look like a slip.
+/// A replacement that gives `text`. An empty group follows each backslash, which would otherwise
+/// look like a slip.
 pub fn escape_replacement(text: &str) -> String {
     text.replace('$', "$$").replace('\\', r"\${}")
 }

@@ -21,7 +21,8 @@ pub(crate) enum Kind {
 
 macro_rules! dtypes {
     ($($variant:ident $name:literal $torch:literal $width:literal $kind:ident $($safe:ident)?,)*) => {
-        /// The type of a tensor's elements. It parses from its own name (`bf16`) or torch's (`bfloat16`).
+        /// The type of a tensor's elements. It parses from its own name (`bf16`) or torch's
+        /// (`bfloat16`).
         #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {

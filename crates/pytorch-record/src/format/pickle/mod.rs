@@ -1,5 +1,5 @@
-//! Pickle protocols 0 to 5, read into an arena of inert objects. Nothing is imported or called, and nothing here knows
-//! of torch.
+//! Pickle protocols 0 to 5, read into an arena of inert objects. Nothing is imported or called, and
+//! nothing here knows of torch.
 
 mod literal;
 mod machine;

@@ -110,11 +110,10 @@ fn locate_chunks(
                 .and_then(Value::size)
                 .ok_or_else(corrupt)
         };
-        if pickle
+        let transforms = pickle
             .attribute(place, "transform_descriptors")
-            .and_then(|list| pickle.sequence(list))
-            .is_some_and(|list| !list.is_empty())
-        {
+            .and_then(|list| pickle.sequence(list));
+        if transforms.is_some_and(|list| !list.is_empty()) {
             bail!(
                 Unsupported,
                 "its chunks are compressed or encoded by an extension; save it without one"
@@ -157,11 +156,10 @@ fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Res
             .ok_or_else(corrupt)?,
     )?;
     let mut tiles = Vec::new();
-    for &chunk in pickle
+    let listed = pickle
         .attribute(item, "chunks")
-        .and_then(|chunks| pickle.sequence(chunks))
-        .ok_or_else(corrupt)?
-    {
+        .and_then(|chunks| pickle.sequence(chunks));
+    for &chunk in listed.ok_or_else(corrupt)? {
         let block = Block {
             corner: dims(chunk, "offsets")?,
             shape: dims(chunk, "sizes")?,
@@ -201,7 +199,8 @@ fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Res
     Ok(Tensor::tiled(dtype, &shape, tiles))
 }
 
-/// A chunk is a whole `torch.save` file. It is opened only if it is needed, so a rank leaves other ranks' alone.
+/// A chunk is a whole `torch.save` file. It is opened only if it is needed, so a rank leaves other
+/// ranks' alone.
 fn open_chunk(file: &Blob) -> Result<Tensor> {
     let opened = container::open(file);
     file.input.check_unchanged()?;
@@ -213,18 +212,19 @@ fn open_chunk(file: &Blob) -> Result<Tensor> {
 
 /// The planner remembers each key's path through the nested dicts that were saved.
 fn branches(pickle: &Pickle, paths: &[(Value, Value)]) -> Vec<String> {
+    const MOST_LEVELS: usize = 4;
+    const MOST_LABEL_BYTES: usize = 256;
     let mut branches = BTreeSet::new();
-    for (_, parents) in paths
-        .iter()
-        .filter_map(|path| pickle.sequence(path.1)?.split_last())
-    {
-        let mut key = String::new();
-        for label in parents
+    for &(_, path) in paths {
+        let Some([parents @ .., _]) = pickle.sequence(path) else {
+            continue;
+        };
+        let labels = parents
             .iter()
-            .take(4)
-            .filter_map(|&parent| pickle.label(parent))
-            .take_while(|label| label.len() < 256)
-        {
+            .take(MOST_LEVELS)
+            .filter_map(|&parent| pickle.label(parent));
+        let mut key = String::new();
+        for label in labels.take_while(|label| label.len() < MOST_LABEL_BYTES) {
             key = Key(&key).child(&label);
             branches.insert(key.clone());
         }

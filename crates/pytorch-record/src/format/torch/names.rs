@@ -47,7 +47,8 @@ impl<'a> StorageId<'a> {
     }
 }
 
-/// A storage's element type by its class. Untyped storages hold bytes, and packed quantized types have none.
+/// A storage's element type by its class. Untyped storages hold bytes, and packed quantized types
+/// have none.
 pub fn storage_dtype(class: &str) -> Option<DType> {
     let name = class.rsplit('.').next()?;
     Some(

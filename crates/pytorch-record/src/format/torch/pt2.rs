@@ -1,4 +1,5 @@
-//! `torch.export` archives. Their state is listed in JSON; earlier ones hold a `torch.save` file instead.
+//! `torch.export` archives. Their state is listed in JSON; earlier ones hold a `torch.save` file
+//! instead.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! TorchScript keeps state and other attributes in one dict; only a class's source says which tensors are state.
+//! TorchScript keeps state and other attributes in one dict; only a class's source says which
+//! tensors are state.
 
 use std::sync::LazyLock;
 

@@ -32,7 +32,8 @@ pub(super) fn check(fitting: Fitting<'_>, found: &[Found<'_>], plan: &mut Plan) 
                 || (is_rotated(found) && attentions.contains(&attention(found).template())))
     };
 
-    // An order that some queries have, and their keys, a bias or another layer lack, is never right.
+    // An order that some queries have, and their keys, a bias or another layer lack, is never
+    // right.
     let mut forgotten = found.to_vec();
     forgotten.retain(|found| found.entry.marks.rotary.is_none() && is_beside_reordered(found));
     plan.faults.extend(fitting.unclear(

@@ -1,4 +1,5 @@
-//! Output buffers. Faulting in fresh memory costs more than reading into it, so they ask for huge pages.
+//! Output buffers. Faulting in fresh memory costs more than reading into it, so they ask for huge
+//! pages.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
@@ -57,7 +58,8 @@ pub fn with_room<T>(len: usize) -> Vec<T> {
     vec
 }
 
-/// Asks for huge pages where they fit, and for the small pages at both ends in one call each rather than a fault each.
+/// Asks for huge pages where they fit, and for the small pages at both ends in one call each rather
+/// than a fault each.
 pub fn prepare(bytes: &mut [u8]) {
     advise(bytes, true);
 }
@@ -85,7 +87,8 @@ fn advise<T>(memory: &mut [T], will_be_filled: bool) {
     ];
     for &(from, to, advice) in &parts[..if will_be_filled { 3 } else { 1 }] {
         if to >= from + WORTH_A_CALL {
-            // SAFETY: the range lies within `memory`, and neither advice changes any contents. Failure costs only time.
+            // SAFETY: the range lies within `memory`, and neither advice changes any contents.
+            // Failure costs only time.
             unsafe { libc::madvise(range.start.with_addr(from).cast(), to - from, advice) };
         }
     }

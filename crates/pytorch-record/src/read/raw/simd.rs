@@ -1,4 +1,5 @@
-//! Vector instructions, chosen at run time. Other processors take the portable paths of the callers.
+//! Vector instructions, chosen at run time. Other processors take the portable paths of the
+//! callers.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
@@ -11,7 +12,8 @@ fn has_wide_vectors() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
 }
 
-/// Runs a loop compiled for the widest vectors at hand. `work` and what it calls must be inlined for that.
+/// Runs a loop compiled for the widest vectors at hand. `work` and what it calls must be inlined
+/// for that.
 #[inline]
 pub fn vectorized<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
@@ -128,7 +130,8 @@ pub unsafe fn transpose_tile<const WIDTH: usize>(
 ///
 /// # Safety
 ///
-/// As for `copy_nonoverlapping`. [`end_streams`] must run on this thread before anything touches the output.
+/// As for `copy_nonoverlapping`. [`end_streams`] must run on this thread before anything touches
+/// the output.
 #[inline(always)]
 pub unsafe fn stream(source: *const u8, out: *mut u8, len: usize) {
     let streamed = if cfg!(target_arch = "x86_64") && out.addr().is_multiple_of(64) {

@@ -1,5 +1,5 @@
-//! A strided copy that can be split among threads. Its parts write to interleaved places in one buffer, which
-//! slices cannot express.
+//! A strided copy that can be split among threads. Its parts write to interleaved places in one
+//! buffer, which slices cannot express.
 
 use std::marker::PhantomData;
 
@@ -14,8 +14,8 @@ const LARGE_OUTPUT: usize = 1 << 20;
 
 /// Elements of a flat source, and the places in an output that they go to.
 ///
-/// Invariant: distinct indices along `axes` address distinct elements from `out` on, all of which this transfer alone
-/// may write for `'a`.
+/// Invariant: distinct indices along `axes` address distinct elements from `out` on, all of which
+/// this transfer alone may write for `'a`.
 pub struct Transfer<'a> {
     out: *mut u8,
     width: usize,
@@ -132,8 +132,8 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// How many outer steps make a part that spans at most `limit` elements, with no gap over `gap`. `None` if the whole
-    /// is such a part.
+    /// How many outer steps make a part that spans at most `limit` elements, with no gap over
+    /// `gap`. `None` if the whole is such a part.
     pub fn steps_to_span(&self, limit: usize, gap: usize) -> Option<usize> {
         let (outer, inner) = self.axes.split_first()?;
         let has_gap = (0..self.axes.len())
@@ -146,7 +146,8 @@ impl<'a> Transfer<'a> {
         (steps < outer.len).then_some(steps)
     }
 
-    /// How many outer steps make a part of at most `limit` elements. `None` if the whole is such a part.
+    /// How many outer steps make a part of at most `limit` elements. `None` if the whole is such a
+    /// part.
     pub fn steps_to_count(&self, limit: usize) -> Option<usize> {
         let (outer, inner) = self.axes.split_first()?;
         let (steps, line) = ((limit / count(inner)).max(1), CACHE_LINE / self.width);
@@ -159,8 +160,8 @@ impl<'a> Transfer<'a> {
         (steps < outer.len).then_some(aligned)
     }
 
-    /// Outer steps to about the middle. Where it can, that is on a multiple of `alignment` in a plain copy's output, and
-    /// on a cache line in a transposition's.
+    /// Outer steps to about the middle. Where it can, that is on a multiple of `alignment` in a
+    /// plain copy's output, and on a cache line in a transposition's.
     pub fn midpoint(&self, alignment: usize) -> usize {
         let (outer, alignment) = (
             self.axes[0],
@@ -202,11 +203,13 @@ impl<'a> Transfer<'a> {
     /// The output as a slice, if the transfer is in order.
     pub fn output(&mut self) -> &mut [u8] {
         assert!(self.is_in_order());
-        // SAFETY: in order, the transfer's elements are exactly these bytes, and the slice borrows the transfer.
+        // SAFETY: in order, the transfer's elements are exactly these bytes, and the slice borrows
+        // the transfer.
         unsafe { std::slice::from_raw_parts_mut(self.out, self.count() * self.width) }
     }
 
-    /// Takes its elements from now on from a source that holds just them, in the order of [`Self::source`].
+    /// Takes its elements from now on from a source that holds just them, in the order of
+    /// [`Self::source`].
     pub fn pack_source(&mut self) {
         for i in 0..self.axes.len() {
             self.axes[i].from = count(&self.axes[i + 1..]);
@@ -235,7 +238,8 @@ impl<'a> Transfer<'a> {
             16 => copy_planes::<16>,
             _ => unreachable!("no dtype has {width} bytes"),
         };
-        // SAFETY: the assertion puts every source element inside `source`, and the invariant covers the output.
+        // SAFETY: the assertion puts every source element inside `source`, and the invariant covers
+        // the output.
         unsafe { copy(source.as_ptr(), self.out, &axes, across, along) }
     }
 }
@@ -261,7 +265,8 @@ unsafe fn copy_planes<const WIDTH: usize>(
     along: Axis,
 ) {
     let (source, out) = (source.cast::<[u8; WIDTH]>(), out.cast::<[u8; WIDTH]>());
-    // SAFETY: each offset below is an index within an axis times that axis's stride, which the caller vouches for.
+    // SAFETY: each offset below is an index within an axis times that axis's stride, which the
+    // caller vouches for.
     unsafe {
         if let Some((axis, rest)) = outer.split_first() {
             for i in 0..axis.len {
@@ -313,13 +318,14 @@ unsafe fn copy_planes<const WIDTH: usize>(
     }
 }
 
-/// Transposes `rows` rows of one cache line each. Strides that are powers of two put all rows into one set of the cache,
-/// so each line is read whole and written whole, through a small buffer. Strides count bytes.
+/// Transposes `rows` rows of one cache line each. Strides that are powers of two put all rows into
+/// one set of the cache, so each line is read whole and written whole, through a small buffer.
+/// Strides count bytes.
 ///
 /// # Safety
 ///
-/// The strip must be readable from `source`, and its transpose writable from `out`. `rows` must be a multiple of the
-/// tile's side. With `is_large`, [`simd::end_streams`] must follow.
+/// The strip must be readable from `source`, and its transpose writable from `out`. `rows` must be
+/// a multiple of the tile's side. With `is_large`, [`simd::end_streams`] must follow.
 #[inline(always)]
 unsafe fn transpose_strip<const WIDTH: usize>(
     source: *const u8,
@@ -335,7 +341,8 @@ unsafe fn transpose_strip<const WIDTH: usize>(
     let stage = stage.as_mut_ptr().cast::<u8>();
     for first in (0..rows).step_by(RUN / WIDTH) {
         let len = (rows - first).min(RUN / WIDTH);
-        // SAFETY: the stage has a run for each column, and the tiles fill the part of it that is then copied out.
+        // SAFETY: the stage has a run for each column, and the tiles fill the part of it that is
+        // then copied out.
         unsafe {
             for row in (0..len).step_by(tile) {
                 for column in (0..columns).step_by(tile) {

@@ -184,7 +184,8 @@ impl Extent {
     }
 }
 
-/// Whether scales of this shape are the grid of the blocks, but for dimensions of size 1 at its end.
+/// Whether scales of this shape are the grid of the blocks, but for dimensions of size 1 at its
+/// end.
 fn has_one_for_each(scale: &[usize], weight: &[usize], block: &[usize]) -> bool {
     let significant = |shape: &[usize]| {
         shape

@@ -205,7 +205,8 @@ impl Transform {
         let shape = tensor.shape();
         Ok(match *self {
             Self::KeepLayout => tensor.clone(),
-            // As `torch.t` does, this leaves a bias alone, so that a pattern can name a whole layer.
+            // As `torch.t` does, this leaves a bias alone, so that a pattern can name a whole
+            // layer.
             Self::Transpose if shape.len() <= 2 => tensor.transpose(),
             Self::Transpose => bail!(Usage, "{shape:?} is no matrix; use a permute rule"),
             Self::Permute(ref dims) => tensor.permute(&order(dims, shape)?),

@@ -116,7 +116,8 @@ impl<'a> Contest<'a> {
         own.is_credible && own.is_plausible && SIDES.into_iter().any(is_clear)
     }
 
-    /// Whether `rival` has about as good a use for its other modules as those it contests on `side`.
+    /// Whether `rival` has about as good a use for its other modules as those it contests on
+    /// `side`.
     fn can_yield(&self, rival: &Candidate<'_>, own: &Candidate<'_>, side: Side) -> bool {
         let uncontested = rival.members[side.other()][0];
         let mut alternatives = self.suitors[side.other()][uncontested]

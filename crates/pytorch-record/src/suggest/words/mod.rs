@@ -64,7 +64,8 @@ pub enum Moment {
 /// Where one of a path's dotted segments lies.
 #[derive(Clone, Copy)]
 struct Position {
-    /// Whether `up` and `down` here mean the halves of a U-Net, rather than a feed-forward's layers.
+    /// Whether `up` and `down` here mean the halves of a U-Net, rather than a feed-forward's
+    /// layers.
     directions_are_halves: bool,
     /// Before the first index, `in` and `out` mean those halves too.
     is_before_blocks: bool,

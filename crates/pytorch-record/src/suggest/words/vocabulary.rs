@@ -66,7 +66,8 @@ const MEANINGS: &[(&str, &str)] = &[
 const GENERIC_WORDS: &str = "model module net network backbone transformer layer block h resblock stage body feature proj projection \
                              linear lin dense fc to c w self orig mod base main";
 
-/// Meanings that follow from others. Sharing one is no further evidence, but they can contradict each other.
+/// Meanings that follow from others. Sharing one is no further evidence, but they can contradict
+/// each other.
 pub const IMPLIED: [&str; 5] = [
     "self attention",
     "first half",
