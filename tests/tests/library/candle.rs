@@ -286,10 +286,11 @@ fn a_trained_head_under_another_name_is_not_dropped() {
         )
     };
     let body = build::dict(&[("embed.weight", &embedding)]);
-    refused(
+    let message = refused(
         load(build::dict(&[("body", &body), ("head", &trained)])),
         &["has the shape of lm_head.weight"],
     );
+    assert!(!message.contains("with_top_level_key"), "{message}");
     let flat = build::dict(&[("embed.weight", &embedding), ("output.weight", &trained)]);
     refused(
         load(flat),

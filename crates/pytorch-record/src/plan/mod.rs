@@ -41,6 +41,8 @@ pub struct Plan {
     pub ignored: Vec<unused::Ignored>,
     /// Other branches that hold a set of the same weights.
     pub rivals: Vec<String>,
+    /// Whether something that the model would take lies outside the branch.
+    pub has_strays: bool,
     pub choices: Vec<Choice>,
     pub advice: Vec<String>,
 }

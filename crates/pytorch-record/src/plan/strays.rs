@@ -119,6 +119,7 @@ fn like_an_embedding(
 }
 
 fn refuse(rewriter: &Rewriter, strays: &[usize], note: &str, plan: &mut Plan) {
+    plan.has_strays = true;
     for stored in strays.iter().map(|&origin| &rewriter.stored[origin]) {
         let fault = Fault {
             found: Some(stored.tensor.info(&stored.key)),

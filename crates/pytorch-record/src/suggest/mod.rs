@@ -63,7 +63,8 @@ struct Attempt<'a> {
 /// `twin` is the target's own table, if it is a file.
 pub fn fix(rewriter: &Rewriter, target: &Target, plan: &Plan, twin: Option<&Table>) -> Fix {
     let mut fix = Fix::default();
-    if plan.rivals.is_empty() {
+    // Naming the branch would silence both faults.
+    if plan.rivals.is_empty() && !plan.has_strays {
         fix.top_level_key = plan.reading.top_level_key.clone();
         fix.suggestions
             .extend(plan.reading.rule().map(Suggestion::Rule));
