@@ -164,7 +164,11 @@ fn have_same_bits(source: &Record, path: &Path) -> Result<bool> {
             return Ok(false);
         }
     }
-    Ok(saved.tensors().len() == source.tensors().len())
+    // A torch file also names the tied tensors that safetensors leaves out.
+    let is_tied_head = |key: &str| key == "lm_head.weight" || key == "proj_out.weight";
+    Ok(saved
+        .tensors()
+        .all(|new| source.tensor(new.key()).is_ok() || is_tied_head(new.key())))
 }
 
 impl ModuleMapper for Shaker {

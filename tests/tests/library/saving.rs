@@ -349,3 +349,79 @@ fn what_cannot_be_undone_is_refused_before_anything_is_written() {
     );
     assert!(!path.exists());
 }
+
+/// A folder as `save_pretrained` leaves a tied BART, with one layer's worth of keys.
+fn bart_folder(config: &str, more: &[&str]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let keys = ["model.shared.weight"].iter().chain(more);
+    let tensors = keys.map(|key| (key, Values::counting(&[3, 2], 0)));
+    fs::write(
+        folder.path().join("model.safetensors"),
+        build::safetensors(tensors),
+    )
+    .unwrap();
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    folder
+}
+
+#[test]
+fn ties_that_a_config_implies_are_written_where_it_will_not_restore_them() {
+    let folder = bart_folder(
+        r#"{"architectures": ["BartForConditionalGeneration"]}"#,
+        &[],
+    );
+    let record = open(LoadArgs::new(&folder).with_tie("model.shared", "head"));
+    let varmap = loaded_varmap(&record);
+    let all = [
+        "lm_head.weight",
+        "model.decoder.embed_tokens.weight",
+        "model.encoder.embed_tokens.weight",
+        "model.shared.weight",
+    ];
+    assert!(
+        saved("tied.pt", |path| record.save_from_varmap(&varmap, path))
+            .keys()
+            .eq(all)
+    );
+    assert_eq!(
+        saved("tied/", |path| record.save_from_varmap(&varmap, path)).len(),
+        1
+    );
+    add_to(&varmap, "head.weight", 1.0);
+    assert!(
+        saved("apart/", |path| record.save_from_varmap(&varmap, path))
+            .keys()
+            .eq(all)
+    );
+}
+
+#[test]
+fn an_equal_head_that_the_config_calls_untied_stays_as_it_is() {
+    let folder = bart_folder(r#"{"tie_word_embeddings": false}"#, &["lm_head.weight"]);
+    let record = open(LoadArgs::new(&folder).with_drop("lm_head"));
+    let varmap = loaded_varmap(&record);
+    add_to(&varmap, "model.shared.weight", 1.0);
+    let found = saved("tuned/", |path| record.save_from_varmap(&varmap, path));
+    assert_eq!(found["lm_head.weight"], Values::counting(&[3, 2], 0));
+}
+
+#[test]
+fn a_save_over_a_training_checkpoint_keeps_the_rest_of_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("last.ckpt");
+    fs::copy(fixture("averages/moments.pt"), &path).unwrap();
+    let mut expected = read_all(&path).unwrap();
+    let record = open(&path);
+    let mut model = record.load_into(small_net(&Device::flex())).unwrap();
+    model.1.beta = Param::from_tensor(model.1.beta.val().zeros_like());
+    record.save_from(&model, &path).unwrap();
+    expected.insert(
+        "model.1.bias".into(),
+        Values::new(DType::F32, &[4], &[0f32; 4]),
+    );
+    assert_eq!(read_all(&path).unwrap(), expected);
+    assert_eq!(
+        open(&path).value::<f64>("adam.param_groups.0.lr").unwrap(),
+        1e-3
+    );
+}

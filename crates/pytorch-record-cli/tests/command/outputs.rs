@@ -98,7 +98,7 @@ fn a_shard_or_a_cached_file_is_never_overwritten() {
 
 #[test]
 fn safetensors_never_goes_under_a_name_of_torchs() {
-    run(&folder_of(&[("in", &weights("w"))]), "convert in x.ckpt")
+    run(&folder_of(&[("in", &weights("w"))]), "convert in x.pkl")
         .expect(2, &["end its name in .safetensors"]);
 }
 

@@ -53,6 +53,15 @@ impl Staging {
         file.commit()
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|known| known == name)
+    }
+
+    /// Whether the folder has such a file already.
+    pub fn keeps(&self, name: &str) -> bool {
+        self.folder.join(name).exists()
+    }
+
     /// The files that the folder has now.
     pub fn old_names(&self) -> Result<Vec<String>> {
         let name =

@@ -16,6 +16,7 @@ pub mod unused;
 use std::sync::Arc;
 
 pub use binding::{Binding, Match, Step, bind, find};
+pub use copies::is_optimizer_state;
 pub use fault::{Choice, Fault, FaultKind};
 pub use reading::Reading;
 pub use strays::is_optional_head;

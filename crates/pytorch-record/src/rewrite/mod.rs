@@ -10,6 +10,7 @@ pub mod parametrization;
 mod pattern;
 mod rule;
 mod table;
+pub mod ties;
 
 use std::sync::OnceLock;
 

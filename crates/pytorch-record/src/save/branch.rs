@@ -1,8 +1,9 @@
 //! Which of a source's tensors make up the state dict that a model was loaded from, and under
 //! which keys.
 
+use crate::format::Stored;
 use crate::key::Key;
-use crate::plan::Plan;
+use crate::plan::{Plan, is_optimizer_state};
 use crate::rewrite::history::roots;
 use crate::rewrite::{Entry, Rewriter};
 
@@ -14,7 +15,9 @@ pub struct Branch<'a> {
     rewriter: &'a Rewriter,
     /// What the load took off the keys before the rules.
     stripped: String,
-    /// What comes off them for good.
+    /// The dict that holds the state dict, with its dot.
+    pub container: String,
+    /// That and the wrappers in it, which come off the keys for good.
     prefix: String,
 }
 
@@ -33,6 +36,7 @@ impl<'a> Branch<'a> {
         let mut branch = Self {
             rewriter,
             stripped,
+            container: own_prefix.into(),
             prefix: own_prefix.into(),
         };
 
@@ -66,6 +70,7 @@ impl<'a> Branch<'a> {
                 branch.prefix = ancestor.as_prefix();
             }
         }
+        branch.container = branch.prefix.clone();
         while let Some(longer) = [PARALLEL, COMPILED]
             .iter()
             .map(|wrapper| [&branch.prefix, *wrapper].concat())
@@ -86,6 +91,30 @@ impl<'a> Branch<'a> {
                 .filter(|segment| *segment != COMPILED)
                 .collect(),
         )
+    }
+
+    /// The module that the load took the model to be, as `net.` of a Lightning module's `net.*`.
+    pub fn module(&self) -> &str {
+        self.stripped.strip_prefix(&self.prefix).unwrap_or_default()
+    }
+
+    /// The source's tensors that lie outside its container.
+    pub fn outside(&self) -> impl Iterator<Item = &'a Stored> {
+        self.rewriter
+            .own()
+            .iter()
+            .filter(|stored| !stored.key.starts_with(&self.container))
+    }
+
+    /// Whether an entry is an optimizer's state, in a dict of its own beside the weights.
+    pub fn is_optimizers(&self, entry: &Entry) -> bool {
+        let key = self.whole_key(entry);
+        let is_its_dict = |path: Key<'_>| {
+            path.len() > self.container.len()
+                && is_optimizer_state(path.leaf())
+                && self.rewriter.branches.iter().any(|known| *known == *path)
+        };
+        Key(&key).ancestors().any(is_its_dict)
     }
 
     fn whole_key(&self, entry: &Entry) -> String {

@@ -1,5 +1,6 @@
 //! Decides what to write: a record's own tensors, or a model's values under its source's keys.
 
+mod beside;
 mod branch;
 pub mod model;
 pub mod record;
@@ -28,7 +29,7 @@ const DEFAULT_SHARD_BYTES: u64 = 5_000_000_000;
 /// | Path | Output |
 /// |---|---|
 /// | `*.safetensors` | A safetensors file. |
-/// | `*.pt`, `*.pth`, `*.bin` | What `torch.save` writes. |
+/// | `*.pt`, `*.pth`, `*.bin`, `*.ckpt` | What `torch.save` writes. |
 /// | `name/`, `name`, or a folder that exists | Safetensors, with the source's config and tokenizer. |
 #[derive(Debug, Clone)]
 #[must_use]

@@ -7,18 +7,19 @@ use foldhash::{HashMap, HashSet};
 use super::branch::Branch;
 use super::slots::{self, Newcomer, Spelt, in_torchs_layout};
 use super::undo::Untied;
-use super::{SaveArgs, Saved, is_dequantized, ties};
+use super::{SaveArgs, Saved, beside, is_dequantized, ties};
 use crate::error::Result;
-use crate::format::folder::{Presence, names};
+use crate::format::folder::names::CONFIG;
 use crate::key::Key;
 use crate::opened::Opened;
 use crate::plan::unused::{Reason, is_named_inert};
 use crate::plan::{Plan, Target};
 use crate::rewrite::Entry;
 use crate::rewrite::history::roots;
+use crate::rewrite::ties::Ties;
 use crate::tensor::{DType, Tensor};
 use crate::text;
-use crate::write::{self, Contents, Item, Surroundings};
+use crate::write::{self, Contents, Format, Item, Surroundings};
 
 /// `values` has each slot's, as the model holds them.
 pub fn from_source(
@@ -29,8 +30,8 @@ pub fn from_source(
 ) -> Result<Saved> {
     let format = args.format()?;
     let plan = source.approve(target, source.plan(target))?;
-    let mut contents =
-        state_dict(source, target, &plan, values, args).map_err(|error| source.error(error))?;
+    let contents = StateDict::new(source, &plan, args).fill(target, values, format);
+    let mut contents = contents.map_err(|error| source.error(error))?;
     contents.metadata = source.values.all_metadata();
     super::write_beside(source, contents, format, args)
 }
@@ -51,87 +52,194 @@ pub fn without_source(target: &Target, values: &[Tensor], args: &SaveArgs) -> Re
     write::write(contents, format, &args.destination, Surroundings::default())
 }
 
-fn state_dict(
-    source: &Opened,
-    target: &Target,
-    plan: &Plan,
-    values: &[Tensor],
-    args: &SaveArgs,
-) -> Result<Contents> {
-    let (mut undone, newcomers) = slots::undo(target, plan, values)?;
-    let branch = Branch::of(&source.rewriter, plan);
-    let superseded = superseded(plan);
-    let mut roots = plan.reading.table.before_rules();
-    roots.retain(|root| {
-        root.first_key()
-            .is_some_and(|key| undone.values.contains_key(key) || !superseded.contains(key))
-    });
-    let parted = ties::settle(&roots, plan, &mut undone.values);
+struct StateDict<'a> {
+    source: &'a Opened,
+    plan: &'a Plan,
+    args: &'a SaveArgs,
+    branch: Branch<'a>,
+    /// What the source's config says, if it has one.
+    declared: Option<Ties>,
+    /// The dtype for floats that the source has no tensor for, unless they keep their own.
+    source_float: Option<DType>,
+    /// By the keys before the rules.
+    saved_keys: HashMap<&'a Arc<str>, String>,
+    /// Keys whose ties training has undone.
+    apart: Vec<String>,
+    contents: Contents,
+}
 
-    let mut contents = Contents::default();
-    let mut saved_keys = HashMap::default();
-    for &root in &roots {
-        let (Some(first_key), Some(key)) = (root.first_key(), branch.key_of(root)) else {
-            continue;
-        };
-        saved_keys.insert(first_key, key.clone());
-        match undone.values.get(first_key) {
-            Some(values) => contents.items.push(changed_item(key, values, root, args)),
-            None => match source.admit([(&*key, &root.tensor)]) {
-                Ok(()) => contents.items.push(Item::new(key, root.tensor.clone())),
-                Err(error) => contents.notes.push(format!("Left out: {error}")),
-            },
+impl<'a> StateDict<'a> {
+    fn new(source: &'a Opened, plan: &'a Plan, args: &'a SaveArgs) -> Self {
+        let stored = source.rewriter.own().iter().map(|stored| &stored.tensor);
+        Self {
+            source,
+            plan,
+            args,
+            branch: Branch::of(&source.rewriter, plan),
+            // A config that cannot be read fails only a folder, which needs it.
+            declared: source
+                .folder
+                .as_ref()
+                .and_then(|folder| folder.config(CONFIG).ok()?),
+            source_float: commonest_float(stored).filter(|_| args.keeps_source_dtypes),
+            saved_keys: HashMap::default(),
+            apart: Vec::new(),
+            contents: Contents::default(),
         }
     }
 
-    let source_float =
-        commonest_float(roots.iter().map(|root| &root.tensor)).filter(|_| args.keeps_source_dtypes);
-    for Spelt {
-        key,
-        beside,
-        tensor,
-    } in slots::spell(&newcomers)?
-    {
-        let module = beside
-            .and_then(|beside| saved_keys.get(&beside))
-            .map(|beside| Key(beside).parent());
-        let key = module
-            .map(|module| module.child(Key(&key).leaf()))
-            .unwrap_or(key);
-        contents.items.push(new_item(key, tensor, source_float));
-    }
-    let mut apart: Vec<String> = parted
-        .iter()
-        .filter_map(|key| saved_keys.get(key).cloned())
-        .collect();
-    for Untied { key, tensor } in undone.untied {
-        let key = key_for_untied(source, &key, &mut contents)?;
-        apart.push(key.clone());
-        contents.items.push(new_item(key, tensor, source_float));
-    }
-    if !apart.is_empty() {
-        contents.notes.push(format!(
-            "Written apart, since training has undone their ties: {}.",
-            text::list(&apart)
-        ));
+    fn fill(mut self, target: &Target, values: &[Tensor], format: Format) -> Result<Contents> {
+        let (undone, newcomers) = slots::undo(target, self.plan, values)?;
+        self.add_source_keys(undone.values);
+        for spelt in slots::spell(&newcomers)? {
+            self.add_newcomer(spelt);
+        }
+        for untied in undone.untied {
+            self.add_untied(untied);
+        }
+        self.describe(target, values);
+        let Self {
+            source,
+            branch,
+            args,
+            mut contents,
+            ..
+        } = self;
+        if let Some(declared) = self
+            .declared
+            .filter(|_| format == Format::Torch || contents.config.is_untied)
+        {
+            ties::add_implied(&mut contents.items, &declared);
+        }
+        if source.inputs.is_replaced_by(&args.destination.path) {
+            beside::keep(source, &branch, &mut contents)?;
+        } else {
+            beside::leave(source, &branch, &mut contents);
+        }
+        Ok(contents)
     }
 
-    contents.config.is_untied = !apart.is_empty();
-    contents.config.is_dequantized = roots.iter().any(|root| is_dequantized(root));
-    contents.config.has_fresh_module = !plan.fresh.is_empty();
-    contents.config.dtype = commonest_float(values.iter()).filter(|_| !args.keeps_source_dtypes);
-    Ok(contents)
+    /// `changed` has new values by the keys before the rules. The other tensors are copied.
+    fn add_source_keys(&mut self, mut changed: HashMap<Arc<str>, Tensor>) {
+        let superseded = superseded(self.plan);
+        let mut roots = self.plan.reading.table.before_rules();
+        roots.retain(|root| {
+            root.first_key().is_some_and(|key| {
+                changed.contains_key(key)
+                    || !(superseded.contains(key) || self.branch.is_optimizers(root))
+            })
+        });
+        let parted = ties::settle(
+            &roots,
+            self.plan,
+            &self.declared.clone().unwrap_or_default(),
+            &mut changed,
+        );
+        let contents = &mut self.contents;
+        contents.config.is_dequantized = roots.iter().any(|root| is_dequantized(root));
+        for root in roots {
+            let (Some(first_key), Some(key)) = (root.first_key(), self.branch.key_of(root)) else {
+                continue;
+            };
+            self.saved_keys.insert(first_key, key.clone());
+            match changed.get(first_key) {
+                Some(values) => contents
+                    .items
+                    .push(changed_item(key, values, root, self.args)),
+                None => match self.source.admit([(&*key, &root.tensor)]) {
+                    Ok(()) => contents.items.push(Item::new(key, root.tensor.clone())),
+                    Err(error) => contents.notes.push(format!("Left out: {error}")),
+                },
+            }
+        }
+        self.apart.extend(
+            parted
+                .iter()
+                .filter_map(|key| self.saved_keys.get(key).cloned()),
+        );
+    }
+
+    fn add_newcomer(
+        &mut self,
+        Spelt {
+            key,
+            beside,
+            tensor,
+        }: Spelt,
+    ) {
+        let key = match beside.and_then(|beside| self.saved_keys.get(&beside)) {
+            Some(beside) => Key(beside).parent().child(Key(&key).leaf()),
+            // transformers keeps a head beside its base model's prefix.
+            None if self.declared.is_some() => key,
+            None => [self.branch.module(), &key].concat(),
+        };
+        if ties::is_head(&key) && self.declared.as_ref().is_some_and(Ties::has_tied_head) {
+            self.apart.push(key.clone());
+        }
+        self.contents
+            .items
+            .push(new_item(key, tensor, self.source_float));
+    }
+
+    /// transformers would pass over a head under the port's name, and initialise its own at random.
+    fn add_untied(&mut self, Untied { key, tensor }: Untied) {
+        let is_free = |head: &String| {
+            !ties::is_head(&key) && self.contents.items.iter().all(|item| *item.key != **head)
+        };
+        let head = self
+            .declared
+            .as_ref()
+            .map(|declared| Key(declared.head()).child("weight"));
+        let key = head.filter(is_free).unwrap_or_else(|| key.to_string());
+        self.apart.push(key.clone());
+        self.contents
+            .items
+            .push(new_item(key, tensor, self.source_float));
+    }
+
+    fn describe(&mut self, target: &Target, values: &[Tensor]) {
+        let Contents { config, notes, .. } = &mut self.contents;
+        if !self.apart.is_empty() {
+            notes.push(format!(
+                "Written apart, since they are no longer tied: {}.",
+                text::list(&self.apart)
+            ));
+        }
+        config.is_untied = !self.apart.is_empty();
+        config.dtype = commonest_float(values.iter()).filter(|_| !self.args.keeps_source_dtypes);
+        for fresh in &self.plan.fresh {
+            let replaced = fresh
+                .replaces
+                .map(|found| &self.plan.reading.table.entries[found.entry]);
+            let old_rows = replaced.and_then(|entry| entry.tensor.shape().first());
+            config.has_fresh_module = true;
+            config.outdated_sizes.extend(
+                old_rows.filter(|&rows| Some(rows) != target.slots[fresh.slot].shape.first()),
+            );
+        }
+    }
 }
 
-/// The keys, before the rules, of a fresh module's old tensors. Its counters stay.
+/// The keys, before the rules, of a fresh module's old tensors. A layer that it has again keeps its
+/// inert buffers, such as a batch norm's counter.
 fn superseded(plan: &Plan) -> HashSet<&Arc<str>> {
+    let entries = &plan.reading.table.entries;
+    let renewed = plan.fresh.iter().flat_map(|fresh| fresh.replaced());
+    let renewed: HashSet<_> = renewed
+        .map(|position| Key(&entries[position].key).parent())
+        .collect();
+    let stays = |entry: &Entry| {
+        renewed.contains(&Key(&entry.key).parent())
+            && is_named_inert(&entry.key, entry.tensor.shape())
+    };
     let replaced = plan
         .ignored
         .iter()
         .filter(|ignored| ignored.reason == Reason::Replaced);
-    let entries = replaced.map(|ignored| &plan.reading.table.entries[ignored.entry]);
-    let weights = entries.filter(|entry| !is_named_inert(&entry.key, entry.tensor.shape()));
-    roots(weights)
+    let old = replaced
+        .map(|ignored| &entries[ignored.entry])
+        .filter(|entry| !stays(entry));
+    roots(old)
         .into_iter()
         .filter_map(Entry::first_key)
         .collect()
@@ -178,25 +286,4 @@ fn commonest_float<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Option<DTyp
             .sum::<u128>()
     };
     Some(by_dtype.iter().max_by_key(elements)?[0].dtype)
-}
-
-/// transformers would pass over a head under the port's name, and initialise its own at random.
-fn key_for_untied(source: &Opened, key: &str, contents: &mut Contents) -> Result<String> {
-    const USUAL: &str = "lm_head.weight";
-    let config = source
-        .folder
-        .as_ref()
-        .map(|folder| folder.presence(names::CONFIG))
-        .transpose()?;
-    let is_for_transformers = config.is_some_and(|config| config != Presence::Absent);
-    if !is_for_transformers
-        || ties::is_head(key)
-        || contents.items.iter().any(|item| &*item.key == USUAL)
-    {
-        return Ok(key.into());
-    }
-    contents.notes.push(format!(
-        "{key} is written as {USUAL}. For another key, tie to that one and rename it afterwards."
-    ));
-    Ok(USUAL.into())
 }

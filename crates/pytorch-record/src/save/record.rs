@@ -2,14 +2,16 @@
 
 use serde_pickle::Value as Plain;
 
+use super::beside::values_under;
 use super::{SaveArgs, Saved, is_dequantized};
 use crate::error::{ErrorKind, Result};
 use crate::format::Values;
 use crate::format::values::{Query, key_name, to_json};
 use crate::opened::Opened;
+use crate::plan::is_optimizer_state;
 use crate::rewrite::Entry;
 use crate::text;
-use crate::write::{Beside, Contents, Format, Item};
+use crate::write::{Contents, Format, Item};
 
 /// What safetensors' metadata takes of each top-level value.
 const MOST_ENTRIES: usize = 256;
@@ -20,13 +22,14 @@ const RESERVED: [&str; 2] = ["format", "producer"];
 
 pub fn save(source: &Opened, format: Format, args: &SaveArgs) -> Result<Saved> {
     let entries = &source.table.entries;
+    let float_dtype = source
+        .options
+        .float_dtype
+        .filter(|_| !args.keeps_source_dtypes);
     let item = |entry: &Entry| {
-        let dtype = entry.dtype_with_floats_as(
-            source
-                .options
-                .float_dtype
-                .filter(|_| !args.keeps_source_dtypes),
-        );
+        // Training can resume from a torch file, and 16 bits would round an optimizer's step count.
+        let is_resumable = format == Format::Torch && is_optimizer_state(&entry.key);
+        let dtype = entry.dtype_with_floats_as(float_dtype.filter(|_| !is_resumable));
         entry
             .check_cast(dtype)
             .map_err(|error| error.within(&entry.key))?;
@@ -43,10 +46,7 @@ pub fn save(source: &Opened, format: Format, args: &SaveArgs) -> Result<Saved> {
         metadata: source.values.all_metadata(),
         ..Contents::default()
     };
-    contents.config.dtype = source
-        .options
-        .float_dtype
-        .filter(|_| !args.keeps_source_dtypes);
+    contents.config.dtype = float_dtype;
     contents.config.is_dequantized = entries.iter().any(is_dequantized);
     // It would claim Burn's layout for matrices that no longer have it.
     if entries.iter().any(|entry| entry.marks.is_transposed) {
@@ -66,15 +66,6 @@ pub fn save(source: &Opened, format: Format, args: &SaveArgs) -> Result<Saved> {
     super::write_beside(source, contents, format, args)
 }
 
-fn query(path: &str) -> Query<'_> {
-    Query {
-        path,
-        find_tensor: &|_| None,
-        most_entries: usize::MAX,
-        most_values: usize::MAX,
-    }
-}
-
 /// With a top-level key, the output is that branch alone, so that it loads as a state dict.
 fn add_beside(source: &Opened, contents: &mut Contents) -> Result<()> {
     let prefix = &source.rewriter.prefix;
@@ -84,20 +75,12 @@ fn add_beside(source: &Opened, contents: &mut Contents) -> Result<()> {
             prefix.trim_end_matches('.')
         ));
     }
-    let values = match source.values.get(query(prefix.trim_end_matches('.'))) {
+    match values_under(source, prefix) {
+        Ok(beside) => contents.beside = Some(beside),
         // The key is a prefix of flat keys, and no dict.
-        Err(error) if error.kind() == ErrorKind::Usage => return Ok(()),
-        values => values?,
-    };
-    let branches = source
-        .rewriter
-        .branches
-        .iter()
-        .filter_map(|branch| branch.strip_prefix(prefix));
-    contents.beside = Some(Beside {
-        values,
-        branches: branches.map(String::from).collect(),
-    });
+        Err(error) if error.kind() == ErrorKind::Usage => {}
+        Err(error) => return Err(error),
+    }
     Ok(())
 }
 
@@ -105,7 +88,8 @@ fn add_as_metadata(source: &Opened, contents: &mut Contents) -> Result<()> {
     let Plain::Dict(values) = source.values.get(Query {
         most_entries: MOST_ENTRIES + 1,
         most_values: MOST_VALUES,
-        ..query("")
+        path: "",
+        find_tensor: &|_| None,
     })?
     else {
         return Ok(());

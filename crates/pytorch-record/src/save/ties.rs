@@ -9,22 +9,39 @@ use crate::key::Key;
 use crate::plan::Plan;
 use crate::plan::unused::Reason;
 use crate::read::compare::are_equal;
-use crate::rewrite::Entry;
+use crate::rewrite::ties::{self, Ties};
+use crate::rewrite::{Entry, Table};
 use crate::tensor::Tensor;
 use crate::text;
+use crate::write::Item;
 
-/// What transformers calls the heads that it ties to an embedding.
-const HEADS: [&str; 6] = [
-    "lm_head",
-    "decoder",
-    "proj_out",
-    "embed_out",
-    "vocab_projector",
-    "output_projection",
-];
+const MOST_HEADS: usize = 4;
 
 pub fn is_head(key: &str) -> bool {
-    Key(key).leaf() == "weight" && HEADS.contains(&Key(key).parent().leaf())
+    Key(key).leaf() == "weight" && ties::is_head(Key(key).parent())
+}
+
+/// Adds the names that transformers leaves out of safetensors, and ties again on loading. A strict
+/// load needs them, and so does a model whose config no longer ties anything.
+pub fn add_implied(items: &mut Vec<Item>, declared: &Ties) {
+    let entry =
+        |(number, item): (usize, &Item)| Entry::new(item.key.clone(), item.tensor.clone(), number);
+    let mut table = Table::new(items.iter().enumerate().map(entry).collect());
+    declared.restore(&mut table);
+    for implied in table.entries.split_off(items.len()) {
+        let Item { key, dtype, .. } = &items[implied.origin()];
+        // Keys without the base model's prefix are that model's, and it has no head.
+        let is_base_model = Key(key).parent().parent().is_empty() && !key.starts_with("shared.");
+        if is_base_model && is_head(&implied.key) {
+            continue;
+        }
+        let dtype = *dtype;
+        items.push(Item {
+            key: implied.key,
+            tensor: implied.tensor,
+            dtype,
+        });
+    }
 }
 
 /// Gives a tied tensor that the model did not use its twin's new values, and makes equal ones one
@@ -32,10 +49,11 @@ pub fn is_head(key: &str) -> bool {
 pub fn settle(
     roots: &[&Entry],
     plan: &Plan,
+    declared: &Ties,
     values: &mut HashMap<Arc<str>, Tensor>,
 ) -> Vec<Arc<str>> {
     let mut parted = Vec::new();
-    for keys in tied_keys(roots, plan) {
+    for keys in tied_keys(roots, plan, declared) {
         let Some(leader) = keys.iter().find_map(|&key| values.get(key)).cloned() else {
             continue;
         };
@@ -50,7 +68,7 @@ pub fn settle(
 }
 
 /// Aliases, and the equal copies that a format without aliases makes of them.
-fn tied_keys<'a>(roots: &[&'a Entry], plan: &'a Plan) -> Vec<Vec<&'a Arc<str>>> {
+fn tied_keys<'a>(roots: &[&'a Entry], plan: &'a Plan, declared: &Ties) -> Vec<Vec<&'a Arc<str>>> {
     let entries = &plan.reading.table.entries;
     let mut originals = HashMap::<&Arc<str>, &Entry>::default();
     for ignored in &plan.ignored {
@@ -68,10 +86,7 @@ fn tied_keys<'a>(roots: &[&'a Entry], plan: &'a Plan) -> Vec<Vec<&'a Arc<str>>> 
             .iter()
             .filter_map(|&root| Some((root.first_key()?, root)))
     };
-    for (key, head) in with_keys()
-        .filter(|(key, _)| is_head(key))
-        .take(HEADS.len())
-    {
+    for (key, head) in with_keys().filter(|(key, _)| is_head(key)).take(MOST_HEADS) {
         let is_original = |(other, root): &(&Arc<str>, &Entry)| {
             !is_head(other) && are_equal(&head.tensor, &root.tensor)
         };
@@ -80,6 +95,9 @@ fn tied_keys<'a>(roots: &[&'a Entry], plan: &'a Plan) -> Vec<Vec<&'a Arc<str>>> 
                 .find(is_original)
                 .map(|(_, original)| (key, original)),
         );
+    }
+    if declared.is_declared_untied() {
+        originals.clear();
     }
     let groups = text::group_by(with_keys(), |&(key, root)| {
         originals.get(key).unwrap_or(&root).tensor.identity()

@@ -17,6 +17,16 @@ pub fn unfold(
     old: &[Entry],
 ) -> Result<Vec<Tensor>> {
     let old: Vec<_> = old.iter().map(|part| &part.tensor).collect();
+    if weight.shape() != old[0].shape() && parametrization == Parametrization::WeightNorm {
+        // A fresh weight of another size is its own direction.
+        let lengths = old[1].shape().iter().zip(weight.shape());
+        let gain_shape: Vec<_> = lengths
+            .map(|(&old, &new)| if old == 1 { 1 } else { new })
+            .collect();
+        return with_values(&[weight], || {
+            weight_norm(weight, weight, &Tensor::constant(1.0, &gain_shape))
+        });
+    }
     if weight.shape() != old[0].shape() {
         bail!(
             Usage,
@@ -34,7 +44,12 @@ pub fn unfold(
 
 /// The direction keeps its old lengths, and the gain its signs.
 fn weight_norm(weight: &Tensor, direction: &Tensor, gain: &Tensor) -> Result<Vec<Tensor>> {
-    let block = norm_block(direction.shape(), gain.shape()).expect("they were folded");
+    let block = norm_block(direction.shape(), gain.shape()).ok_or_else(|| {
+        error!(
+            Usage,
+            "it has another rank than the weight that it replaces"
+        )
+    })?;
     let old_lengths = block_norms(direction, &block)?;
     let mut gains = read_f64(gain)?;
     let mut factors = Vec::new();

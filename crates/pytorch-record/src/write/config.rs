@@ -22,6 +22,8 @@ pub struct Changes {
     pub is_dequantized: bool,
     pub is_untied: bool,
     pub has_fresh_module: bool,
+    /// The old numbers of rows of the fresh weights that have others now.
+    pub outdated_sizes: Vec<usize>,
 }
 
 impl Changes {
@@ -39,10 +41,20 @@ impl Changes {
                 .and_then(Value::as_str)
                 .is_some_and(|name| name.ends_with("t5"))
             {
+                config.entry("scale_decoder_outputs").or_insert(true.into());
                 notes.push(format!(
-                    "With {TIE} false, transformers no longer scales T5's decoder output."
+                    "With {TIE} false, transformers 4 does not scale T5's decoder output."
                 ));
             }
+        }
+        let vocabulary = config.get("vocab_size").and_then(Value::as_u64);
+        if self
+            .outdated_sizes
+            .iter()
+            .any(|&size| Some(size as u64) == vocabulary)
+        {
+            notes.push("config.json still has the old vocab_size. Edit that.".into());
+            return notes;
         }
         let outdated: Vec<_> = ABOUT_THE_HEAD
             .into_iter()

@@ -21,8 +21,8 @@ const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 static COMPANION: LazyLock<Regex> = LazyLock::new(|| {
     let pattern = r"(?x)^(
         (generation_|preprocessor_|processor_|video_preprocessor_)?config\.json
-        | (tokenizer|vocab|merges|special_tokens_map|added_tokens|normalizer|chat_template)[\w.-]*
-        | [\w.-]+\.(model|spm|tiktoken)
+        | (tokenizer|vocab|entity_vocab|merges|special_tokens_map|added_tokens|normalizer|chat_template)[\w.-]*
+        | [\w.-]+\.(model|spm|codes|tiktoken)
         | (configuration|modeling|tokenization|processing|image_processing)_\w+\.py
     )$";
     Regex::new(pattern).expect("a valid pattern")
@@ -80,6 +80,16 @@ pub fn write(
     let ours =
         Regex::new(&format!(r"^{stem}(-\d+-of-\d+)?\.safetensors$")).expect("a valid pattern");
     let mut old_weights = staging.old_names()?;
+    let foreign: Vec<_> = old_weights
+        .iter()
+        .filter(|name| COMPANION.is_match(name) && !staging.has(name))
+        .collect();
+    if !foreign.is_empty() {
+        notes.push(format!(
+            "These files were there before, and may be another model's: {}.",
+            text::list(foreign)
+        ));
+    }
     old_weights.retain(|name| names::is_weights(name));
     let (stale, others): (Vec<_>, Vec<_>) = old_weights
         .into_iter()
@@ -121,11 +131,11 @@ fn copy_companions(
         return Ok(Vec::new());
     };
     let mut notes = Vec::new();
-    for name in folder
+    let (companions, mut others): (Vec<_>, Vec<_>) = folder
         .names()?
-        .iter()
-        .filter(|name| COMPANION.is_match(name))
-    {
+        .into_iter()
+        .partition(|name| COMPANION.is_match(name));
+    for name in &companions {
         let original = folder.open_named(name, true)?;
         if name == CONFIG {
             let text = edit_config(&original, |config| notes = contents.config.apply(config));
@@ -134,6 +144,17 @@ fn copy_companions(
         } else {
             staging.add(name, |file| file.append(&original.head(original.len)?))?;
         }
+    }
+    others.retain(|name| {
+        (name.ends_with(".json") || name.ends_with(".py"))
+            && !names::is_index(name)
+            && !staging.keeps(name)
+    });
+    if staging.has(CONFIG) && !others.is_empty() {
+        notes.push(format!(
+            "Not copied from the source: {}.",
+            text::list(others)
+        ));
     }
     Ok(notes)
 }

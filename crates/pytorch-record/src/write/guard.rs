@@ -6,8 +6,8 @@ use super::Format;
 use crate::error::{Result, error};
 use crate::format::folder::{is_in_hub_cache, names};
 use crate::format::sniff::{self, Content};
-use crate::io::Blob;
 use crate::io::replace::{follow_links, write_error};
+use crate::io::{Blob, parent_folder};
 
 /// The files that a source is read from.
 #[derive(Default)]
@@ -15,6 +15,23 @@ pub struct Inputs {
     pub source: Vec<PathBuf>,
     /// An adapter's.
     pub others: Vec<PathBuf>,
+}
+
+impl Inputs {
+    /// Whether an output at `path` takes the place of the source's files.
+    pub fn is_replaced_by(&self, path: &Path) -> bool {
+        let Ok(output) = path.canonicalize() else {
+            return false;
+        };
+        let is_output = |path: &Path| path.canonicalize().is_ok_and(|path| path == output);
+        let is_in_output = |file: &Path| {
+            Format::of_extension(file) == Some(Format::Safetensors)
+                && is_output(parent_folder(file))
+        };
+        self.source
+            .iter()
+            .any(|file| is_output(file) || is_in_output(file))
+    }
 }
 
 pub fn check(path: &Path, format: Format, inputs: Option<&Inputs>) -> Result<()> {

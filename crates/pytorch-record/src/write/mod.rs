@@ -164,7 +164,7 @@ impl Format {
     fn of_extension(path: &Path) -> Option<Self> {
         match &*path.extension()?.to_string_lossy().to_lowercase() {
             "safetensors" | "sft" => Some(Self::Safetensors),
-            "pt" | "pth" | "bin" => Some(Self::Torch),
+            "pt" | "pth" | "bin" | "ckpt" => Some(Self::Torch),
             _ => None,
         }
     }

@@ -58,6 +58,9 @@ impl<'a> Layout<'a> {
     }
 
     pub fn write(&self, file: &Replacement, stream: &mut Stream<'_>) -> Result<()> {
+        file.reserve(
+            self.header.len() as u64 + self.items.iter().map(|item| item.byte_len()).sum::<u64>(),
+        );
         file.write_at(0, &self.header)?;
         stream.run(&self.items, |window| {
             let start = (self.header.len() + self.offsets[window.item]) as u64;

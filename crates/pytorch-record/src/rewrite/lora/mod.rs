@@ -3,7 +3,6 @@
 mod config;
 mod orientation;
 mod parts;
-mod ties;
 
 use std::rc::Rc;
 
@@ -13,9 +12,9 @@ use self::config::Config;
 use self::orientation::{Evidence, Orientation};
 pub use self::parts::Unplaced;
 use self::parts::{Parts, Update, Whole};
-use self::ties::Ties;
 use super::rule::Compiled;
 use super::table::{Entry, Removed, Step, Table};
+use super::ties::{self, Ties};
 use crate::error::{Result, bail, error};
 use crate::format::{Checkpoint, Stored};
 use crate::key::Key;
@@ -111,6 +110,7 @@ impl Adapter {
         for whole in &parts.wholes {
             base.replace(whole)?;
         }
+        base.refuse_dora_on_ties(&parts.updates)?;
         let evidence = base.evidence(&parts.updates);
         for update in &parts.updates {
             let position = base.positions[&update.key];
@@ -306,6 +306,25 @@ impl<'a> Base<'a> {
                 self.table.entries.push(entry);
             }
             None => return Err(parts::lacks(&whole.key, &self.positions)),
+        }
+        Ok(())
+    }
+
+    /// PEFT normalizes each use apart and merges them one over the other, so no one weight is right.
+    fn refuse_dora_on_ties(&self, updates: &[Update<'_>]) -> Result<()> {
+        let mut weights = foldhash::HashSet::default();
+        for update in updates.iter().filter(|update| update.magnitude.is_some()) {
+            if !weights.insert(
+                self.table.entries[self.positions[&update.key]]
+                    .tensor
+                    .identity(),
+            ) {
+                bail!(
+                    Unsupported,
+                    "{}: DoRA adapts this and a weight that it is tied to; merge it with PEFT's merge_and_unload()",
+                    update.key
+                );
+            }
         }
         Ok(())
     }

@@ -54,6 +54,7 @@ pub fn write(
     };
     let entries: Vec<_> = stored.iter().enumerate().map(reserve).collect();
 
+    file.reserve(zip.end);
     let checksums: Vec<Mutex<Vec<Checksummed>>> = stored.iter().map(|_| Mutex::default()).collect();
     stream.run(&stored, |window| {
         let checksum = Checksummed::new(window.offset, window.bytes);

@@ -24,7 +24,7 @@ const DATE: u16 = 0x21;
 #[derive(Default)]
 pub struct Zip {
     pub entries: Vec<Entry>,
-    end: u64,
+    pub end: u64,
 }
 
 pub struct Entry {

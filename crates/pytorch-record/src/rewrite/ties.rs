@@ -88,10 +88,7 @@ impl Ties {
         if !self.has_tied_head() {
             return;
         }
-        let special = HEADS
-            .iter()
-            .find(|(model_type, _)| self.model_type.as_deref() == Some(model_type));
-        let head = special.map_or(USUAL_HEAD, |(_, head)| head);
+        let head = self.head();
         let ending = format!("{head}.weight");
         match table
             .entries
@@ -120,7 +117,19 @@ impl Ties {
         }
     }
 
-    fn has_tied_head(&self) -> bool {
+    /// The module that the token embedding would be tied to.
+    pub fn head(&self) -> &'static str {
+        let special = HEADS
+            .iter()
+            .find(|(model_type, _)| self.model_type.as_deref() == Some(model_type));
+        special.map_or(USUAL_HEAD, |(_, head)| head)
+    }
+
+    pub fn is_declared_untied(&self) -> bool {
+        self.tie_word_embeddings == Some(false)
+    }
+
+    pub fn has_tied_head(&self) -> bool {
         let has_head = |class: &String| TASKS_WITH_HEADS.iter().any(|task| class.ends_with(task));
         match (&self.architectures, self.tie_word_embeddings) {
             (Some(classes), is_tied) => is_tied != Some(false) && classes.iter().any(has_head),
