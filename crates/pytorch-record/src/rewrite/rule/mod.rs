@@ -3,12 +3,14 @@
 
 mod edit;
 mod fields;
+mod regroup;
 mod spelling;
 mod statement;
 mod transform;
 
-pub use edit::{Edit, INDEX, cut};
+pub use edit::Edit;
 pub use fields::Fields;
+pub use regroup::{INDEX, cut};
 pub use spelling::{rust_string, toml_string};
 pub use statement::Statement;
 pub use transform::Transform;
