@@ -125,6 +125,14 @@ impl Ties {
         special.map_or(USUAL_HEAD, |(_, head)| head)
     }
 
+    /// As it was before a save untied it.
+    pub fn tied(self) -> Self {
+        Self {
+            tie_word_embeddings: Some(true),
+            ..self
+        }
+    }
+
     pub fn is_declared_untied(&self) -> bool {
         self.tie_word_embeddings == Some(false)
     }

@@ -109,6 +109,12 @@ impl<'a> StateDict<'a> {
             .declared
             .filter(|_| format == Format::Torch || contents.config.is_untied)
         {
+            // An earlier save over the source may have rewritten its config.
+            let declared = if contents.config.is_untied {
+                declared.tied()
+            } else {
+                declared
+            };
             ties::add_implied(&mut contents.items, &declared);
         }
         if source.inputs.is_replaced_by(&args.destination.path) {
