@@ -108,7 +108,7 @@ impl Ask {
 
     /// What the table has for it, if that fits.
     pub fn bind(&self, rewriter: &Rewriter, table: &Table) -> Option<Binding> {
-        if rewriter.states_of(&self.key, Statement::FreshModule) {
+        if rewriter.is_fresh(&self.key) {
             return None;
         }
         let slot = self.slot().ok()?;
@@ -120,7 +120,7 @@ impl Ask {
     pub fn initial_shape(&self, rewriter: &Rewriter, table: &Table) -> Option<&[usize]> {
         let is_allowed = table.get(&self.key).is_none()
             && rewriter.states_of(&self.key, Statement::AllowMissing);
-        let is_fresh = rewriter.states_of(&self.key, Statement::FreshModule);
+        let is_fresh = rewriter.is_fresh(&self.key);
         self.shape.as_deref().filter(|_| is_allowed || is_fresh)
     }
 }

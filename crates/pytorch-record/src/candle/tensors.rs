@@ -174,18 +174,7 @@ impl AnyTensor for Tensor {
     }
 
     fn values(&self) -> Result<Values> {
-        fn bytes<T: WithDType + bytemuck::Pod>(tensor: &Tensor) -> candle_core::Result<Vec<u8>> {
-            Ok(
-                bytemuck::cast_slice(&tensor.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1::<T>()?)
-                    .to_vec(),
-            )
-        }
-        let dtype = Some(from_candle(self.dtype())?)
-            .filter(|dtype| !dtype.is_float8())
-            .unwrap_or(DType::F32);
-        let bytes = for_element_type!(dtype, T => bytes::<T>(self), bytes::<f32>(self))
-            .map_err(device_error)?;
-        crate::tensor::Tensor::from_bytes(bytes, dtype, self.dims()).map(Values)
+        Ok(Values(held(self, from_candle(self.dtype())?)))
     }
 }
 

@@ -155,11 +155,7 @@ pub fn bind(
 impl Binding {
     /// The values as the slot's parameter holds them.
     pub fn values_for(&self, slot: &Slot) -> Tensor {
-        if slot.is_inputs_first() {
-            self.tensor.transpose()
-        } else {
-            self.tensor.clone()
-        }
+        slot.reorient(&self.tensor)
     }
 }
 

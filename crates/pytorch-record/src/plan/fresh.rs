@@ -26,7 +26,7 @@ pub(super) fn set_aside(
         return;
     }
     for (number, slot) in target.slots.iter().enumerate() {
-        if rewriter.states_of(&slot.path, Statement::FreshModule) {
+        if rewriter.is_fresh(&slot.path) {
             plan.fresh.push(Fresh {
                 slot: number,
                 replaces: plan.matches[number].take(),

@@ -148,7 +148,7 @@ impl Plan {
                 continue;
             }
             let is_allowed = |name: &str| rewriter.states_of(name, Statement::AllowMissing);
-            let is_fresh = rewriter.states_of(&slot.path, Statement::FreshModule);
+            let is_fresh = rewriter.is_fresh(&slot.path);
             if is_fresh || is_allowed(&slot.path) || is_allowed(&slot.spellings[0].key) {
                 self.left_alone.push(number);
             } else {

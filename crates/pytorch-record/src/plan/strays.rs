@@ -10,7 +10,7 @@ use super::fault::{Fault, FaultKind};
 use super::target::Target;
 use crate::key::Key;
 use crate::read::compare::are_equal;
-use crate::rewrite::{Rewriter, Rule, Statement, escape_pattern};
+use crate::rewrite::{Rewriter, Rule, escape_pattern};
 use crate::text;
 
 /// `left_out` are the stored tensors outside the plan's reading.
@@ -25,8 +25,7 @@ pub(super) fn find(
             .as_ref()
             .is_some_and(|binding| matches!(binding.steps[..], [Step::TiedTo(_), ..]))
     };
-    let is_not_fresh =
-        |number: &usize| !rewriter.states_of(&target.slots[*number].path, Statement::FreshModule);
+    let is_not_fresh = |number: &usize| !rewriter.is_fresh(&target.slots[*number].path);
     let keyless = (0..target.slots.len())
         .filter(is_tied)
         .chain(plan.left_alone.iter().copied().filter(is_not_fresh));

@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::unused;
 use crate::rewrite::{Entry, Table};
-use crate::tensor::{DType, Dims};
+use crate::tensor::{DType, Dims, Tensor};
 
 #[derive(Default)]
 pub struct Target {
@@ -161,6 +161,15 @@ impl Slot {
             self.orientation(),
             Some(Orientation::InputsFirst | Orientation::PresumedInputsFirst)
         )
+    }
+
+    /// Turns values in PyTorch's layout into the parameter's, and back.
+    pub fn reorient(&self, values: &Tensor) -> Tensor {
+        if self.is_inputs_first() {
+            values.transpose()
+        } else {
+            values.clone()
+        }
     }
 
     /// The shape of the tensor that a spelling names.

@@ -105,9 +105,7 @@ pub(super) fn account_for_entries(fitting: Fitting<'_>, plan: &mut Plan) {
         .enumerate()
         .filter(|&(position, _)| uses[position] != Use::Whole)
     {
-        let reason = if replaced.contains(&position)
-            || rewriter.states_of(&entry.key, Statement::FreshModule)
-        {
+        let reason = if replaced.contains(&position) || rewriter.is_fresh(&entry.key) {
             Reason::Replaced
         } else if is_allowed(rewriter, entry) {
             Reason::Allowed

@@ -126,6 +126,11 @@ impl Rewriter {
         last_first.filter_map(move |rule| rule.statement().filter(|_| rule.is_match(key)))
     }
 
+    /// Whether a path or key lies in a module that keeps its initial values.
+    pub fn is_fresh(&self, path: &str) -> bool {
+        self.states_of(path, Statement::FreshModule)
+    }
+
     pub fn states_of(&self, key: &str, statement: Statement) -> bool {
         self.rules
             .iter()

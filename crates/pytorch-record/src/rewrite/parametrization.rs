@@ -112,6 +112,15 @@ impl Parts {
             .find_map(|naming| naming.find(&naming.weight_of(key)?, find))
     }
 
+    /// The same among a table's indexed keys.
+    pub fn in_table(table: &Table, key: &str) -> Option<Self> {
+        Self::around(key, &|key| table.position(key))
+    }
+
+    pub fn all_in(table: &Table) -> impl Iterator<Item = Self> {
+        table.keys().filter_map(|key| Self::in_table(table, key))
+    }
+
     pub fn of_weight_norm(weight_key: &str, find: Find<'_>) -> Option<Self> {
         let mut namings = NAMINGS
             .iter()
@@ -191,7 +200,5 @@ pub fn unfoldable_module<'a>(table: &Table, key: &'a str) -> Option<&'a str> {
     let module = [".parametrizations.weight.original", ".weight_orig", ADAPTED]
         .iter()
         .find_map(|ending| key.strip_suffix(ending))?;
-    Parts::around(key, &|key| table.position(key))
-        .is_none()
-        .then_some(module)
+    Parts::in_table(table, key).is_none().then_some(module)
 }

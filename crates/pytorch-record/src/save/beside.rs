@@ -8,7 +8,7 @@ use crate::format::Values;
 use crate::format::values::Query;
 use crate::opened::Opened;
 use crate::text;
-use crate::write::{Beside, Contents, Item};
+use crate::write::{Beside, Contents, Format, Item};
 
 /// The plain values under a prefix, which is empty or ends in a dot.
 pub fn values_under(source: &Opened, prefix: &str) -> Result<Beside> {
@@ -57,11 +57,12 @@ pub fn keep(source: &Opened, branch: &Branch<'_>, contents: &mut Contents) -> Re
 }
 
 /// Any other save takes only the modules' extra state, which is a part of their state dict.
-pub fn leave(source: &Opened, branch: &Branch<'_>, contents: &mut Contents) {
-    if let Ok(Beside {
-        values: Plain::Dict(mut values),
-        branches,
-    }) = values_under(source, &branch.container)
+pub fn leave(source: &Opened, branch: &Branch<'_>, format: Format, contents: &mut Contents) {
+    if format == Format::Torch
+        && let Ok(Beside {
+            values: Plain::Dict(mut values),
+            branches,
+        }) = values_under(source, &branch.container)
     {
         values.retain(
             |key, _| matches!(key, HashableValue::String(key) if key.ends_with("_extra_state")),

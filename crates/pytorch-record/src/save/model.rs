@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::branch::Branch;
-use super::slots::{self, Newcomer, Spelt, in_torchs_layout};
+use super::slots::{self, Newcomer, Spelt};
 use super::undo::Untied;
 use super::{SaveArgs, Saved, beside, is_dequantized, ties};
 use crate::error::Result;
@@ -13,7 +13,7 @@ use crate::format::folder::names::CONFIG;
 use crate::key::Key;
 use crate::opened::Opened;
 use crate::plan::unused::{Reason, is_named_inert};
-use crate::plan::{Plan, Target};
+use crate::plan::{Plan, Slot, Target};
 use crate::rewrite::Entry;
 use crate::rewrite::history::roots;
 use crate::rewrite::ties::Ties;
@@ -40,7 +40,7 @@ pub fn without_source(target: &Target, values: &[Tensor], args: &SaveArgs) -> Re
     let format = args.format()?;
     let newcomer = |(slot, values)| Newcomer {
         slot,
-        values: in_torchs_layout(slot, values),
+        values: Slot::reorient(slot, values),
         beside: None,
     };
     let newcomers: Vec<_> = target.slots.iter().zip(values).map(newcomer).collect();
@@ -120,7 +120,7 @@ impl<'a> StateDict<'a> {
         if source.inputs.is_replaced_by(&args.destination.path) {
             beside::keep(source, &branch, &mut contents)?;
         } else {
-            beside::leave(source, &branch, &mut contents);
+            beside::leave(source, &branch, format, &mut contents);
         }
         Ok(contents)
     }

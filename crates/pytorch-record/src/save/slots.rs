@@ -50,7 +50,7 @@ pub fn undo<'a>(
     let mut keys_by_module = HashMap::default();
     let mut newcomers = Vec::new();
     for (number, slot) in target.slots.iter().enumerate() {
-        let values = in_torchs_layout(slot, &values[number]);
+        let values = slot.reorient(&values[number]);
         let steps = plan.bindings[number]
             .as_ref()
             .map(|binding| &binding.steps[..]);
@@ -85,14 +85,6 @@ pub fn undo<'a>(
             .cloned();
     }
     Ok((undo.finish()?, newcomers))
-}
-
-pub fn in_torchs_layout(slot: &Slot, values: &Tensor) -> Tensor {
-    if slot.is_inputs_first() {
-        values.transpose()
-    } else {
-        values.clone()
-    }
 }
 
 /// A binding's steps as the rules that would do the same. The parts of one entry share a whole.

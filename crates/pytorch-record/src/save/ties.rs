@@ -69,8 +69,26 @@ pub fn settle(
 
 /// Aliases, and the equal copies that a format without aliases makes of them.
 fn tied_keys<'a>(roots: &[&'a Entry], plan: &'a Plan, declared: &Ties) -> Vec<Vec<&'a Arc<str>>> {
+    let originals = if declared.is_declared_untied() {
+        HashMap::default()
+    } else {
+        originals_of_copies(roots, plan)
+    };
+    let groups = text::group_by(with_keys(roots), |&(key, root)| {
+        originals.get(key).unwrap_or(&root).tensor.identity()
+    });
+    let ties = groups.into_iter().filter(|group| group.len() > 1);
+    ties.map(|group| group.into_iter().map(|(key, _)| key).collect())
+        .collect()
+}
+
+/// By the copies' keys.
+fn originals_of_copies<'a>(
+    roots: &[&'a Entry],
+    plan: &'a Plan,
+) -> HashMap<&'a Arc<str>, &'a Entry> {
     let entries = &plan.reading.table.entries;
-    let mut originals = HashMap::<&Arc<str>, &Entry>::default();
+    let mut originals = HashMap::default();
     for ignored in &plan.ignored {
         if let Reason::CopyOf(original) = ignored.reason
             && let (Some(copy), Some(_)) = (
@@ -81,28 +99,24 @@ fn tied_keys<'a>(roots: &[&'a Entry], plan: &'a Plan, declared: &Ties) -> Vec<Ve
             originals.insert(copy, &entries[original]);
         }
     }
-    let with_keys = || {
-        roots
-            .iter()
-            .filter_map(|&root| Some((root.first_key()?, root)))
-    };
-    for (key, head) in with_keys().filter(|(key, _)| is_head(key)).take(MOST_HEADS) {
+    for (key, head) in with_keys(roots)
+        .filter(|(key, _)| is_head(key))
+        .take(MOST_HEADS)
+    {
         let is_original = |(other, root): &(&Arc<str>, &Entry)| {
             !is_head(other) && are_equal(&head.tensor, &root.tensor)
         };
         originals.extend(
-            with_keys()
+            with_keys(roots)
                 .find(is_original)
                 .map(|(_, original)| (key, original)),
         );
     }
-    if declared.is_declared_untied() {
-        originals.clear();
-    }
-    let groups = text::group_by(with_keys(), |&(key, root)| {
-        originals.get(key).unwrap_or(&root).tensor.identity()
-    });
-    let ties = groups.into_iter().filter(|group| group.len() > 1);
-    ties.map(|group| group.into_iter().map(|(key, _)| key).collect())
-        .collect()
+    originals
+}
+
+fn with_keys<'a>(roots: &[&'a Entry]) -> impl Iterator<Item = (&'a Arc<str>, &'a Entry)> {
+    roots
+        .iter()
+        .filter_map(|&root| Some((root.first_key()?, root)))
 }

@@ -98,7 +98,7 @@ impl<'a> Draft<'a> {
     }
 
     fn module_in_parts(&self, key: &str) -> Option<String> {
-        match Parts::around(key, &|key| self.table.position(key)) {
+        match Parts::in_table(&self.table, key) {
             Some(parts) if parts.is_of(Parametrization::WeightNorm) => None,
             Some(parts) => Some(Key(&parts.weight_key).parent().to_string()),
             None => unfoldable_module(&self.table, key).map(String::from),

@@ -43,9 +43,8 @@ pub fn offer(target: &Target, plan: &Plan) -> Vec<Suggestion> {
     let may_be_misnamed = unused
         .iter()
         .any(|entry| missing_sizes.contains(&entry.tensor.count()));
-    let is_in_parts = |key: &str| {
-        Parts::around(key, &|key| table.position(key)).is_some() || key.contains(".base_layer.")
-    };
+    let is_in_parts =
+        |key: &str| Parts::in_table(table, key).is_some() || key.contains(".base_layer.");
     if may_be_misnamed
         || (!missing.is_empty() && unused.iter().any(|entry| is_in_parts(&entry.key)))
     {

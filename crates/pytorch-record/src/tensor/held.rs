@@ -1,6 +1,6 @@
 //! A model's own values, which stay on their device until they are read.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::expression::Operation;
 use super::{DType, Tensor};
@@ -20,17 +20,21 @@ pub trait OnHost: Send + Sync {
 impl Held {
     /// What is fetched stays until [`release`](Self::release).
     pub fn on_host(&self) -> Result<Arc<dyn OnHost>> {
-        if let Some(fetched) = &*self.fetched.lock().unwrap_or_else(PoisonError::into_inner) {
+        if let Some(fetched) = &*self.fetched() {
             return Ok(fetched.clone());
         }
         // No lock is held here, since a framework may run our other tasks while it waits.
         let fetched = (self.fetch)()?;
-        *self.fetched.lock().unwrap_or_else(PoisonError::into_inner) = Some(fetched.clone());
+        *self.fetched() = Some(fetched.clone());
         Ok(fetched)
     }
 
     pub fn release(&self) {
-        *self.fetched.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *self.fetched() = None;
+    }
+
+    fn fetched(&self) -> MutexGuard<'_, Option<Arc<dyn OnHost>>> {
+        self.fetched.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

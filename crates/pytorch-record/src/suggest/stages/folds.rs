@@ -48,9 +48,7 @@ pub fn of_wanted_weights(
 fn find(table: &Table, kind: TargetKind, is_wanted_whole: impl Fn(&Parts) -> bool) -> Vec<Fold> {
     let is_folded_by_the_load =
         |parts: &Parts| kind == TargetKind::Model && parts.is_of(Parametrization::WeightNorm);
-    let all = table
-        .keys()
-        .filter_map(|key| Parts::around(key, &|key| table.position(key)));
+
     let fold = |parts: Parts| {
         let entries: Vec<_> = parts
             .positions
@@ -70,17 +68,18 @@ fn find(table: &Table, kind: TargetKind, is_wanted_whole: impl Fn(&Parts) -> boo
             ways,
         }
     };
-    all.filter(|parts| is_wanted_whole(parts) && !is_folded_by_the_load(parts))
+    Parts::all_in(table)
+        .filter(|parts| is_wanted_whole(parts) && !is_folded_by_the_load(parts))
         .map(fold)
         .collect()
 }
 
 fn add(draft: &mut Draft<'_>, folds: Vec<Fold>) -> Progress {
+    if folds.is_empty() {
+        return Ok(());
+    }
     // A fold's pattern matches the keys of weights, which the table does not have yet.
-    let weights = draft
-        .table
-        .keys()
-        .filter_map(|key| Parts::around(key, &|key| draft.table.position(key)));
+    let weights = Parts::all_in(&draft.table);
     let weights = Table::new(
         weights
             .map(|parts| Entry::new(parts.weight_key.into(), Tensor::constant(0.0, &[]), 0))
