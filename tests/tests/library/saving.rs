@@ -425,3 +425,26 @@ fn a_save_over_a_training_checkpoint_keeps_the_rest_of_it() {
         1e-3
     );
 }
+
+#[test]
+fn an_optimizer_beside_several_branches_stays_only_in_a_save_over_the_source() {
+    let [a, b, moment] = [0, 2, 4]
+        .map(|offset| build::dict(&[("weight", &build::view("Float", offset, &[2], &[1]))]));
+    let object = build::dict(&[("body", &a), ("head", &b), ("opt", &moment)]);
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("last.pt");
+    fs::write(
+        &path,
+        build::torch_zip(&object, &Values::counting(&[6], 0).bytes),
+    )
+    .unwrap();
+    let record = open(LoadArgs::new(&path).with_drop("^opt"));
+    let varmap = loaded_varmap(&record);
+    let elsewhere = saved("model.pt", |path| record.save_from_varmap(&varmap, path));
+    assert!(elsewhere.keys().eq(["body.weight", "head.weight"]));
+    record.save_from_varmap(&varmap, &path).unwrap();
+    assert_eq!(
+        read_all(&path).unwrap()["opt.weight"],
+        Values::counting(&[2], 4)
+    );
+}

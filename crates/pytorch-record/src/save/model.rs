@@ -57,6 +57,7 @@ struct StateDict<'a> {
     plan: &'a Plan,
     args: &'a SaveArgs,
     branch: Branch<'a>,
+    replaces_source: bool,
     /// What the source's config says, if it has one.
     declared: Option<Ties>,
     /// The dtype for floats that the source has no tensor for, unless they keep their own.
@@ -76,6 +77,7 @@ impl<'a> StateDict<'a> {
             plan,
             args,
             branch: Branch::of(&source.rewriter, plan),
+            replaces_source: source.inputs.is_replaced_by(&args.destination.path),
             // A config that cannot be read fails only a folder, which needs it.
             declared: source
                 .folder
@@ -101,7 +103,6 @@ impl<'a> StateDict<'a> {
         let Self {
             source,
             branch,
-            args,
             mut contents,
             ..
         } = self;
@@ -117,7 +118,7 @@ impl<'a> StateDict<'a> {
             };
             ties::add_implied(&mut contents.items, &declared);
         }
-        if source.inputs.is_replaced_by(&args.destination.path) {
+        if self.replaces_source {
             beside::keep(source, &branch, &mut contents)?;
         } else {
             beside::leave(source, &branch, format, &mut contents);
@@ -129,10 +130,10 @@ impl<'a> StateDict<'a> {
     fn add_source_keys(&mut self, mut changed: HashMap<Arc<str>, Tensor>) {
         let superseded = superseded(self.plan);
         let mut roots = self.plan.reading.table.before_rules();
+        let is_left_out = |root: &Entry| !self.replaces_source && self.branch.is_optimizers(root);
         roots.retain(|root| {
             root.first_key().is_some_and(|key| {
-                changed.contains_key(key)
-                    || !(superseded.contains(key) || self.branch.is_optimizers(root))
+                changed.contains_key(key) || !(superseded.contains(key) || is_left_out(root))
             })
         });
         let parted = ties::settle(
