@@ -60,7 +60,7 @@ pub enum Command {
     Convert {
         #[command(flatten)]
         source: Source,
-        /// NAME.safetensors, NAME.pt (.pth, .bin) or FOLDER/; an old one stays whole unless the
+        /// NAME.safetensors, NAME.pt (.pth, .bin, .ckpt) or FOLDER/; an old one stays whole unless the
         /// conversion succeeds
         out: PathBuf,
         /// Cast floats to f16, bf16, f32 or f64, applying FP8 scales
