@@ -14,6 +14,7 @@ use super::torch::{old_tar, pt2};
 use super::zip::{self, Archive};
 use crate::error::{Result, bail, error, io_error, truncated};
 use crate::io::Blob;
+use crate::io::Spool;
 use crate::{limits, text};
 
 struct Tar(BTreeMap<String, Blob>);
@@ -22,7 +23,7 @@ pub fn open_gzip(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
     let inner_nesting = nesting.deeper()?;
     let limit = limits::inflated(nesting.file_size);
     let decoder = MultiGzDecoder::new(BufReader::with_capacity(64 << 10, blob.cursor(0)));
-    let inflated = zip::spool_from(decoder.take(limit.saturating_add(1)), zip::new_spool()?, 0)?;
+    let inflated = Spool::new()?.fill_from(decoder.take(limit.saturating_add(1)), 0)?;
     if inflated.len > limit {
         return Err(zip::inflate_bomb(
             format_args!("more than {}", text::byte_size(limit)),

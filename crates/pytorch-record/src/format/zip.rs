@@ -11,7 +11,7 @@ use zip::{CompressionMethod, ZipArchive};
 
 use super::checkpoint::Nesting;
 use crate::error::{Error, Result, bail, error, io_error, truncated};
-use crate::io::{Blob, Cursor, Input, write_all_at};
+use crate::io::{Blob, Cursor, Spool};
 use crate::limits;
 use crate::read::Reader;
 use crate::tensor::{DType, Storage, Tensor, check_crc};
@@ -33,7 +33,7 @@ pub struct Archive {
 /// What outlives the directory.
 struct Data {
     blob: Blob,
-    spool: OnceLock<Result<Arc<Input>>>,
+    spool: OnceLock<Result<Spool>>,
     spooled: AtomicU64,
 }
 
@@ -236,10 +236,10 @@ impl Data {
         if !entry.is_deflated {
             return Ok(raw);
         }
-        let spool = self.spool.get_or_init(new_spool).clone()?;
+        let spool = self.spool.get_or_init(Spool::new).clone()?;
         let start = self.spooled.fetch_add(entry.len, Relaxed);
         let stream = DeflateDecoder::new(raw.cursor(0)).take(entry.len);
-        let inflated = spool_from(stream, spool, start);
+        let inflated = spool.fill_from(stream, start);
         self.blob.input.check_unchanged()?;
         inflated?.slice(0, entry.len)
     }
@@ -250,44 +250,6 @@ pub fn is_litter(name: &str) -> bool {
         || name
             .split('/')
             .any(|part| part == "__MACOSX" || part == ".DS_Store" || part.starts_with("._"))
-}
-
-pub fn new_spool() -> Result<Arc<Input>> {
-    Ok(Arc::new(Input::Spool(
-        tempfile::tempfile().map_err(spool_error)?,
-    )))
-}
-
-/// Copies a stream to `start` in a spool.
-pub fn spool_from(mut stream: impl Read, spool: Arc<Input>, start: u64) -> Result<Blob> {
-    let Input::Spool(file) = &*spool else {
-        unreachable!("only spools are written to")
-    };
-    let (mut piece, mut len) = (Vec::new(), 0);
-    while stream
-        .by_ref()
-        .take(256 << 10)
-        .read_to_end(&mut piece)
-        .map_err(io_error)?
-        > 0
-    {
-        write_all_at(file, start + len, &piece).map_err(spool_error)?;
-        len += piece.len() as u64;
-        piece.clear();
-    }
-    Ok(Blob {
-        input: spool,
-        start,
-        len,
-    })
-}
-
-fn spool_error(error: std::io::Error) -> Error {
-    error!(
-        Io,
-        "cannot inflate into {}: {error}; point TMPDIR at a folder with room",
-        std::env::temp_dir().display()
-    )
 }
 
 pub fn inflate_bomb(inflated: impl std::fmt::Display, compressed: u64) -> Error {

@@ -30,7 +30,7 @@ pub enum Input {
         handle: Option<File>,
         stamp: Stamp,
     },
-    /// An unnamed temporary file that holds inflated data.
+    /// An unnamed temporary file.
     Spool(File),
     Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
 }

@@ -2,10 +2,12 @@
 
 pub mod input;
 pub mod replace;
+mod spool;
 pub mod staging;
 mod text_file;
 
 pub use input::{Blob, Cursor, Input, write_all_at};
+pub use spool::Spool;
 pub use text_file::{Entries, edit_config, read_config, read_json, read_text};
 
 use std::path::Path;
