@@ -6,6 +6,7 @@ mod burn_models;
 mod candle;
 mod candle_families;
 mod casts;
+mod chains;
 mod checker;
 mod damage;
 mod debug_print;

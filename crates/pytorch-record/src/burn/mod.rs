@@ -94,7 +94,9 @@ fn read(
         .zip(&flats)
         .filter(|(_, flat)| flat.is_none());
     let unmapped: Vec<_> = unmapped.map(|(request, _)| request).collect();
-    let mut read = Reader::run(|reader| deliver(reader, &unmapped, &devices))?.into_iter();
+    let mut read = Reader::default()
+        .run(|reader| deliver(reader, &unmapped, &devices))?
+        .into_iter();
     let flats: Vec<Flat> = flats
         .into_iter()
         .filter_map(|mapped| mapped.or_else(|| read.next()))

@@ -2,10 +2,11 @@
 
 use std::sync::Mutex;
 
+use super::Progress;
 use super::Reader;
 use super::raw::simd::vectorized;
 use super::stats::{largest, sum};
-use super::stream::{Lane, Progress, for_each_window};
+use super::stream::{Lane, for_each_window};
 use super::{cast, lock};
 use crate::error::Result;
 use crate::tensor::layout::coordinates;

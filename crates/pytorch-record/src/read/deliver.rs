@@ -56,7 +56,7 @@ impl Delivery {
     /// One tensor for each request that was made.
     pub fn run<S: Sink>(&self, sink: &S) -> Result<Vec<S::Tensor>> {
         let requests: Vec<_> = self.requests.iter().collect();
-        let tensors = Reader::run(|reader| deliver(reader, &requests, sink))?;
+        let tensors = Reader::default().run(|reader| deliver(reader, &requests, sink))?;
         Ok(self
             .numbers
             .iter()

@@ -2,8 +2,9 @@
 
 use std::sync::Mutex;
 
+use super::Progress;
 use super::raw::simd::vectorized;
-use super::stream::{Lane, Progress, for_each_window};
+use super::stream::{Lane, for_each_window};
 use super::{cast, lock};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};

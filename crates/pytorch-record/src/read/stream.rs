@@ -1,27 +1,23 @@
 //! Passes over tensors in bounded memory, a window at a time.
 
-use std::ops::{ControlFlow, Range};
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
 
-use super::{Context, Reader, lock};
+use super::tiling::Tiling;
+use super::{Context, Progress, Reader, lock};
 use crate::error::{Error, Result, bail};
 use crate::io::input;
+use crate::tensor::layout::Block;
 use crate::tensor::{DType, Tensor};
 
 const WINDOW_BYTES: usize = 1 << 20;
-/// A window on a transposed tensor takes a little of every row, so it must be large to read in
-/// useful runs.
-const STRIDED_WINDOW_BYTES: usize = 8 << 20;
 /// Bounds memory on machines with many cores.
 const MOST_WORKERS: usize = 8;
 /// Small windows are handed out together, up to either of these.
 const BATCH_ELEMENTS: u64 = 1 << 16;
 const BATCH_WINDOWS: usize = 256;
-
-/// Is told the elements done and the total, and may ask to stop.
-pub type Progress = Arc<dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync>;
 
 /// Tensors of one size that are passed over side by side.
 pub struct Lane<'a, const N: usize> {
@@ -30,8 +26,8 @@ pub struct Lane<'a, const N: usize> {
     pub tensors: [(&'a Tensor, DType); N],
 }
 
-/// Calls `visit` with the lane's number, a range of positions and their bytes, for every window of
-/// every lane. Windows are handed out in order, to several threads.
+/// Calls `visit` with the lane's number, a range of positions and their bytes, until every lane is
+/// covered. The lanes are taken in order, by several threads; a lane's ranges come in any order.
 pub fn for_each_window<const N: usize>(
     lanes: &[Lane<'_, N>],
     progress: Option<&Progress>,
@@ -47,14 +43,15 @@ pub fn for_each_window<const N: usize>(
         handed_out: 0,
         outcome: Ok(()),
     });
-    Reader::run(|reader| {
-        let read = |Window {
-                        lane: number,
-                        range,
-                    }| {
-            let lane = &lanes[number];
-            let visit = &mut |bytes: [&[u8]; N]| visit(number, range.clone(), bytes);
-            lane.read(reader.context(lane.key), &range, [&[]; N], 0, visit)
+    Reader::default().run(|reader| {
+        let read = |window: Window| {
+            let lane = &lanes[window.lane];
+            let visit = &mut |bytes: [&[u8]; N]| {
+                window
+                    .part
+                    .for_each_run(bytes, |range, bytes| visit(window.lane, range, bytes))
+            };
+            lane.read(reader.context(lane.key), &window.part, [&[]; N], 0, visit)
                 .map_err(|error| error.within(lane.key))
         };
         let pass = |Batch {
@@ -91,7 +88,45 @@ pub fn for_each_window<const N: usize>(
 
 struct Window {
     lane: usize,
-    range: Range<usize>,
+    part: Part,
+}
+
+/// The elements of a lane that are in memory together.
+enum Part {
+    Run(Range<usize>),
+    Box(Arc<Tiling>, Block),
+}
+
+impl Part {
+    fn count(&self) -> usize {
+        match self {
+            Self::Run(range) => range.len(),
+            Self::Box(_, block) => block.count(),
+        }
+    }
+
+    fn for_each_run<const N: usize>(
+        &self,
+        bytes: [&[u8]; N],
+        mut visit: impl FnMut(Range<usize>, [&[u8]; N]) -> Result<()>,
+    ) -> Result<()> {
+        match self {
+            Self::Run(range) => visit(range.clone(), bytes),
+            Self::Box(tiling, block) => {
+                tiling
+                    .runs(block)
+                    .enumerate()
+                    .try_for_each(|(number, run)| {
+                        let runs = block.count() / run.len();
+                        visit(
+                            run,
+                            bytes
+                                .map(|all| &all[number * (all.len() / runs)..][..all.len() / runs]),
+                        )
+                    })
+            }
+        }
+    }
 }
 
 /// What one thread takes at a time.
@@ -121,7 +156,7 @@ impl<I: Iterator<Item = Window>> Queue<I> {
             let Some(window) = self.windows.next() else {
                 break;
             };
-            self.handed_out += window.range.len() as u64;
+            self.handed_out += window.part.count() as u64;
             batch.windows.push(window);
         }
         (!batch.windows.is_empty()).then_some(batch)
@@ -141,25 +176,25 @@ impl<const N: usize> Lane<'_, N> {
 
     /// An empty tensor has one too, so that its faults show.
     fn windows(&self, lane: usize) -> impl Iterator<Item = Window> {
-        let is_contiguous = self
-            .tensors
-            .iter()
-            .all(|(tensor, _)| tensor.layout.is_contiguous());
-        let bytes = if is_contiguous {
-            WINDOW_BYTES
-        } else {
-            STRIDED_WINDOW_BYTES
-        };
         let width = self
             .tensors
             .iter()
             .map(|(_, dtype)| dtype.size())
             .max()
             .unwrap_or(1);
-        let (count, len) = (self.count(), bytes / width);
-        (0..count.max(1)).step_by(len).map(move |start| Window {
+        let (count, len) = (self.count(), WINDOW_BYTES / width);
+        let tensors = self.tensors.map(|(tensor, _)| tensor);
+        let is_in_runs = count <= len || tensors.iter().all(|tensor| tensor.is_in_runs());
+        let tiling = (!is_in_runs).then(|| Arc::new(Tiling::new(&tensors, width)));
+        let windows = tiling
+            .as_deref()
+            .map_or(count.div_ceil(len).max(1), Tiling::len);
+        (0..windows).map(move |number| Window {
             lane,
-            range: start..count.min(start + len),
+            part: match &tiling {
+                Some(tiling) => Part::Box(tiling.clone(), tiling.block(number)),
+                None => Part::Run(number * len..count.min((number + 1) * len)),
+            },
         })
     }
 
@@ -168,7 +203,7 @@ impl<const N: usize> Lane<'_, N> {
     fn read(
         &self,
         context: Context<'_>,
-        range: &Range<usize>,
+        part: &Part,
         filled: [&[u8]; N],
         next: usize,
         visit: &mut dyn FnMut([&[u8]; N]) -> Result<()>,
@@ -176,11 +211,14 @@ impl<const N: usize> Lane<'_, N> {
         let Some(&(tensor, dtype)) = self.tensors.get(next) else {
             return visit(filled);
         };
-        context.with_scratch(range.len() * dtype.size(), |bytes| {
-            context.read(tensor, range.start, dtype, bytes)?;
+        context.with_scratch(part.count() * dtype.size(), |bytes| {
+            match part {
+                Part::Run(range) => context.read(tensor, range.start, dtype, bytes)?,
+                Part::Box(tiling, block) => tiling.read(context, tensor, block, dtype, bytes)?,
+            }
             let mut filled = filled;
             filled[next] = bytes;
-            self.read(context, range, filled, next + 1, visit)
+            self.read(context, part, filled, next + 1, visit)
         })
     }
 }

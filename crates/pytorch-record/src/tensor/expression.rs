@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use super::held::Held;
 use super::layout::check_shape;
-use super::{DType, Dims, Layout, Tensor, Tile};
+use super::{DType, Dims, Layout, Tensor, Tiles};
 use crate::error::{Result, bail};
 use crate::io::Blob;
 use crate::limits;
@@ -21,7 +21,7 @@ pub enum Operation {
         fixup: Fixup,
     },
     /// Boxes that cover the array once: a concatenation, a stack, or the chunks of ranks.
-    Tiled(Vec<Tile>),
+    Tiled(Tiles),
     /// `(value - zero point) * factor`, block by block.
     Scaled {
         values: Tensor,
@@ -70,6 +70,8 @@ pub struct Derived {
     pub shape: Dims,
     /// Whether it can give more digits than its dtype holds.
     pub is_unrounded: bool,
+    /// Whether a run of its elements comes from long runs of stored ones.
+    pub is_in_runs: bool,
     /// Operations on the longest way down to a storage, which evaluation follows by recursion.
     depth: usize,
     /// How many stored elements one element takes, at most.
@@ -138,7 +140,7 @@ impl Operation {
     pub(super) fn inputs(&self) -> Vec<&Tensor> {
         match self {
             Self::Packed(input) | Self::Cast(input) | Self::Fixed { input, .. } => vec![input],
-            Self::Tiled(tiles) => tiles.iter().map(|tile| &tile.tensor).collect(),
+            Self::Tiled(tiles) => tiles.all().iter().map(|tile| &tile.tensor).collect(),
             Self::Scaled { values, scales } => [values, &scales.factors]
                 .into_iter()
                 .chain(&scales.zero_points)
@@ -160,6 +162,18 @@ impl Operation {
                 .chain([first])
                 .collect(),
             Self::Held(_) | Self::Unopened { .. } => Vec::new(),
+        }
+    }
+
+    /// The input of an operation that does the same to every element, wherever it stands. Such an
+    /// operation gives the same before and after any rearrangement.
+    pub fn uniform_input(&self) -> Option<&Tensor> {
+        match self {
+            Self::Packed(input)
+            | Self::Cast(input)
+            | Self::Fixed { input, .. }
+            | Self::Affine { input, .. } => Some(input),
+            _ => None,
         }
     }
 }
@@ -222,6 +236,7 @@ impl Derived {
             _ => false,
         };
         Ok(Self {
+            is_in_runs: operation.is_in_runs(shape),
             operation,
             dtype,
             shape: shape.into(),
@@ -230,6 +245,22 @@ impl Derived {
             reads,
             prepared: OnceLock::new(),
         })
+    }
+
+    /// Does to `input` what it does to its [uniform input](Operation::uniform_input).
+    pub fn applied_to(&self, input: Tensor) -> Tensor {
+        let shape = input.layout.shape.clone();
+        let operation = match self.operation {
+            Operation::Cast(_) => Operation::Cast(input),
+            Operation::Fixed { fixup, .. } => Operation::Fixed { input, fixup },
+            Operation::Affine { factor, offset, .. } => Operation::Affine {
+                input,
+                factor,
+                offset,
+            },
+            _ => Operation::Packed(input),
+        };
+        Tensor::derived(self.dtype, &shape, operation)
     }
 
     /// Something small that every piece needs, such as the scales. It is made on first use.

@@ -118,6 +118,43 @@ impl Layout {
         })
     }
 
+    /// The same elements in the same order, under the fewest dimensions.
+    pub fn coalesced(&self) -> Self {
+        let mut simple = Self {
+            shape: Dims::new(),
+            strides: Dims::new(),
+            offset: self.offset,
+        };
+        for (&len, &stride) in self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .filter(|(len, _)| **len != 1)
+        {
+            match (simple.shape.last_mut(), simple.strides.last_mut()) {
+                (Some(outer_len), Some(outer_stride))
+                    if stride.checked_mul(len) == Some(*outer_stride) =>
+                {
+                    *outer_len *= len;
+                    *outer_stride = stride;
+                }
+                _ => {
+                    simple.shape.push(len);
+                    simple.strides.push(stride);
+                }
+            }
+        }
+        simple
+    }
+
+    /// How far apart two elements lie whose coordinates differ by `step`.
+    pub fn distance(&self, step: &[usize]) -> usize {
+        step.iter()
+            .zip(&self.strides)
+            .map(|(steps, stride)| steps * stride)
+            .sum()
+    }
+
     pub fn block(&self, block: &Block) -> Self {
         let mut layout = Self {
             shape: block.shape.clone(),
@@ -125,12 +162,7 @@ impl Layout {
         };
         // An empty block may start past the end, where nothing has been checked.
         if layout.count() > 0 {
-            layout.offset += block
-                .corner
-                .iter()
-                .zip(&self.strides)
-                .map(|(at, stride)| at * stride)
-                .sum::<usize>();
+            layout.offset += self.distance(&block.corner);
         }
         layout
     }
@@ -157,30 +189,14 @@ impl Block {
         self.shape.iter().product()
     }
 
-    pub fn intersect(&self, other: &Self) -> Option<Self> {
-        let mut common = self.clone();
-        for dim in 0..self.shape.len() {
-            let start = self.corner[dim].max(other.corner[dim]);
-            let end =
-                (self.corner[dim] + self.shape[dim]).min(other.corner[dim] + other.shape[dim]);
-            (common.corner[dim], common.shape[dim]) =
-                (start, end.checked_sub(start).filter(|&len| len > 0)?);
-        }
-        Some(common)
+    /// Whether two blocks that are not empty have an element in common.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        (0..self.shape.len())
+            .all(|dim| self.corner[dim] < other.end(dim) && other.corner[dim] < self.end(dim))
     }
 
-    /// The same block, counted from the corner of `outer`.
-    pub fn relative_to(&self, outer: &Self) -> Self {
-        let corner = self
-            .corner
-            .iter()
-            .zip(&outer.corner)
-            .map(|(at, origin)| at - origin)
-            .collect();
-        Self {
-            corner,
-            shape: self.shape.clone(),
-        }
+    pub fn end(&self, dim: usize) -> usize {
+        self.corner[dim] + self.shape[dim]
     }
 }
 

@@ -1,22 +1,25 @@
 //! A tensor is a description: a dtype, a layout, and a flat array that is either stored or
 //! derived from other tensors. Views change only the layout. Nothing here reads a value.
 
+pub mod checksums;
 mod dtype;
 pub mod expression;
 pub mod held;
 pub mod layout;
-pub mod storage;
+pub mod order;
+mod storage;
 mod tiles;
 
 use std::sync::Arc;
 
+pub use checksums::check_crc;
 pub use dtype::DType;
 pub(crate) use dtype::Kind;
 use expression::{Derived, Operation};
 use layout::Block;
 pub use layout::{Dims, Layout};
-pub use storage::{Storage, check_crc};
-pub use tiles::{Tile, covers_once};
+pub use storage::Storage;
+pub use tiles::{Tile, Tiles, covers_once};
 
 use crate::error::{Error, Result, bail, error};
 use crate::io::{Blob, input};
@@ -179,7 +182,7 @@ impl Tensor {
         }
     }
 
-    fn derivation(&self) -> Option<&Derived> {
+    pub fn derivation(&self) -> Option<&Derived> {
         match &self.source {
             Source::Derived(derived) => Some(derived),
             _ => None,
@@ -264,7 +267,8 @@ impl Tensor {
         })
     }
 
-    fn with_layout(&self, layout: Layout) -> Self {
+    /// Another view of the same array.
+    pub fn with_layout(&self, layout: Layout) -> Self {
         Self {
             dtype: self.dtype,
             layout,

@@ -1,11 +1,10 @@
-//! The bytes that tensors are views of, and the checksums over them.
+//! The bytes that tensors are views of.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use crc32fast::Hasher;
-
-use crate::error::{Result, bail};
+use super::check_crc;
+use crate::error::Result;
 use crate::io::Blob;
 
 pub struct Storage {
@@ -14,13 +13,6 @@ pub struct Storage {
     place: OnceLock<Result<Blob>>,
     locate: Option<Box<dyn Fn() -> Result<Blob> + Send + Sync>>,
     verified: AtomicBool,
-}
-
-/// The checksum of some of a storage's bytes.
-pub struct Checksummed {
-    pub start: u64,
-    pub len: u64,
-    pub crc: u32,
 }
 
 impl Storage {
@@ -66,42 +58,10 @@ impl Storage {
         self.verified.load(Relaxed)
     }
 
-    /// Compares pieces that cover the storage, in order, with its recorded CRC.
-    pub fn verify(&self, pieces: &[Checksummed]) -> Result<()> {
-        check_crc(self.crc, combined_crc(pieces))?;
+    /// Compares the CRC of all its bytes with the recorded one.
+    pub fn verify(&self, crc: u32) -> Result<()> {
+        check_crc(self.crc, crc)?;
         self.verified.store(true, Relaxed);
         Ok(())
-    }
-}
-
-impl Checksummed {
-    pub fn new(start: u64, bytes: &[u8]) -> Self {
-        Self {
-            start,
-            len: bytes.len() as u64,
-            crc: crc32fast::hash(bytes),
-        }
-    }
-}
-
-/// Of pieces that follow each other.
-pub fn combined_crc(pieces: &[Checksummed]) -> u32 {
-    let crcs = pieces
-        .iter()
-        .map(|piece| Hasher::new_with_initial_len(piece.crc, piece.len));
-    let whole = crcs.reduce(|mut whole, piece| {
-        whole.combine(&piece);
-        whole
-    });
-    whole.map_or(0, Hasher::finalize)
-}
-
-pub fn check_crc(recorded: Option<u32>, actual: u32) -> Result<()> {
-    match recorded {
-        Some(recorded) if recorded != actual => bail!(
-            Damaged,
-            "corrupt data: its CRC is {actual:08x} but the zip records {recorded:08x}; download or copy the file again"
-        ),
-        _ => Ok(()),
     }
 }

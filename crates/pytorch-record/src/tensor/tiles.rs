@@ -13,13 +13,59 @@ pub struct Tile {
     pub tensor: Tensor,
 }
 
+/// Two or more tiles that cover an array once, sorted so that those near a place can be found.
+pub struct Tiles {
+    tiles: Vec<Tile>,
+    /// The dimension that is cut most finely.
+    sorted_along: usize,
+    /// Along that dimension.
+    longest: usize,
+}
+
+impl Tiles {
+    fn new(shape: &[usize], mut tiles: Vec<Tile>) -> Self {
+        let longest_along = |dim: usize| {
+            let lengths = tiles.iter().map(|tile| tile.place.shape[dim]);
+            lengths.max().unwrap_or(1)
+        };
+        let sorted_along = (0..shape.len())
+            .max_by_key(|&dim| shape[dim].div_ceil(longest_along(dim)))
+            .unwrap_or(0);
+        let longest = longest_along(sorted_along);
+        tiles.sort_by_key(|tile| tile.place.corner[sorted_along]);
+        Self {
+            tiles,
+            sorted_along,
+            longest,
+        }
+    }
+
+    pub fn all(&self) -> &[Tile] {
+        &self.tiles
+    }
+
+    pub fn overlapping(&self, block: &Block) -> Vec<&Tile> {
+        let dim = self.sorted_along;
+        let first = self
+            .tiles
+            .partition_point(|tile| tile.place.corner[dim] + self.longest <= block.corner[dim]);
+        let end = self
+            .tiles
+            .partition_point(|tile| tile.place.corner[dim] < block.end(dim));
+        self.tiles[first..end]
+            .iter()
+            .filter(|tile| tile.place.overlaps(block))
+            .collect()
+    }
+}
+
 impl Tensor {
     /// The tiles must be of `dtype`, and cover `shape` exactly once.
     pub fn tiled(dtype: DType, shape: &[usize], mut tiles: Vec<Tile>) -> Self {
         tiles.retain(|tile| tile.place.count() > 0);
         match &tiles[..] {
             [only] => only.tensor.clone(),
-            _ => Self::derived(dtype, shape, Operation::Tiled(tiles)),
+            _ => Self::derived(dtype, shape, Operation::Tiled(Tiles::new(shape, tiles))),
         }
     }
 

@@ -21,7 +21,7 @@ use crate::error::{Result, bail};
 use crate::format::Folder;
 
 use crate::io::replace::Replacement;
-use crate::read::stream::Progress;
+use crate::read::Progress;
 use crate::report::page::{Cell, Page, Render, display_as_page};
 use crate::tensor::{DType, Tensor};
 use crate::text;

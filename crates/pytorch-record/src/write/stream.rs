@@ -7,7 +7,8 @@ use foldhash::HashMap;
 
 use super::{Item, Surroundings};
 use crate::error::Result;
-use crate::read::stream::{Lane, Progress, for_each_window};
+use crate::read::Progress;
+use crate::read::stream::{Lane, for_each_window};
 use crate::tensor::held::Held;
 
 /// Small tensors are fetched together, up to this size.

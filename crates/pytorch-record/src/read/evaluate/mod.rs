@@ -3,11 +3,12 @@
 pub mod arithmetic;
 mod sparse;
 
+use super::raw::transfer::Transfer;
 use super::{Context, cast};
 use crate::error::{Result, bail};
 use crate::tensor::expression::{Derived, Fixup, Operation, Twin};
-use crate::tensor::layout::{blocks, coordinates};
-use crate::tensor::{DType, Kind, Tensor, Tile};
+use crate::tensor::layout::coordinates;
+use crate::tensor::{DType, Kind, Layout, Tensor, Tiles};
 
 /// A run of a derived array's elements, to be filled.
 pub struct Piece<'a> {
@@ -67,23 +68,13 @@ impl Piece<'_> {
         self.context.read(tensor, self.start, self.dtype, self.out)
     }
 
-    fn assemble(&mut self, shape: &[usize], tiles: &[Tile]) -> Result<()> {
-        let range = self.start..self.start + self.count();
-        let mut rest = &mut *self.out;
-        for wanted in blocks(shape, range) {
-            let part = rest
-                .split_off_mut(..wanted.count() * self.dtype.size())
-                .expect("the blocks cover the range exactly");
-            for tile in tiles {
-                if let Some(common) = wanted.intersect(&tile.place) {
-                    let source = tile.tensor.block(&common.relative_to(&tile.place));
-                    let place = common.relative_to(&wanted);
-                    self.context
-                        .read_into(&source, self.dtype, part, &wanted.shape, &place)?;
-                }
-            }
-        }
-        Ok(())
+    fn assemble(&mut self, shape: &[usize], tiles: &Tiles) -> Result<()> {
+        let run = Layout {
+            offset: self.start,
+            ..Layout::contiguous(&[self.count()])
+        };
+        let run = Transfer::new(self.out, self.dtype.size(), &run);
+        self.context.copy_run(tiles, shape, self.dtype, run)
     }
 
     fn compare_with(&self, Twin { tensor, claim }: &Twin) -> Result<()> {

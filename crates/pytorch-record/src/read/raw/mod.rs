@@ -1,5 +1,6 @@
 //! The `unsafe` code of the read routine, behind safe functions.
 
 pub mod pages;
+mod scatter;
 pub mod simd;
 pub mod transfer;

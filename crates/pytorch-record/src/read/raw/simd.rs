@@ -77,15 +77,16 @@ pub const fn tile_side(width: usize) -> usize {
     }
 }
 
-/// Transposes a square of elements. Strides count bytes.
+/// Transposes a square. `source_rows` has each row's start in elements; `out_stride` counts bytes.
 ///
 /// # Safety
 ///
-/// [`tile_side`] rows of as many elements must be readable from `source` and writable from `out`.
+/// [`tile_side`] starts must be readable, and rows of as many elements must be readable from `source`
+/// and writable from `out`.
 #[inline(always)]
 pub unsafe fn transpose_tile<const WIDTH: usize>(
     source: *const u8,
-    source_stride: usize,
+    source_rows: *const usize,
     out: *mut u8,
     out_stride: usize,
 ) {
@@ -95,7 +96,7 @@ pub unsafe fn transpose_tile<const WIDTH: usize>(
     unsafe {
         let mut rows = [_mm_setzero_si128(); 16];
         for (i, row) in rows[..side].iter_mut().enumerate() {
-            *row = _mm_loadu_si128(source.add(i * source_stride).cast());
+            *row = _mm_loadu_si128(source.add(*source_rows.add(i) * WIDTH).cast());
         }
         // Interleaving the two halves log2(side) times transposes.
         for _ in 0..side.ilog2() {
@@ -119,7 +120,7 @@ pub unsafe fn transpose_tile<const WIDTH: usize>(
         for row in 0..side {
             // SAFETY: both indices are below the side.
             unsafe {
-                let element = source.add(row * source_stride + column * WIDTH);
+                let element = source.add((*source_rows.add(row) + column) * WIDTH);
                 element.copy_to_nonoverlapping(out.add(column * out_stride + row * WIDTH), WIDTH);
             }
         }

@@ -16,7 +16,7 @@ use super::stream::Stream;
 use crate::error::Result;
 use crate::io::replace::Replacement;
 use crate::read::lock;
-use crate::tensor::storage::{Checksummed, combined_crc};
+use crate::tensor::checksums::{Checksummed, Checksums};
 
 const ROOT: &str = "archive";
 
@@ -55,19 +55,17 @@ pub fn write(
     let entries: Vec<_> = stored.iter().enumerate().map(reserve).collect();
 
     file.reserve(zip.end);
-    let checksums: Vec<Mutex<Vec<Checksummed>>> = stored.iter().map(|_| Mutex::default()).collect();
+    let checksums: Vec<Mutex<Checksums>> = stored.iter().map(|_| Mutex::default()).collect();
     stream.run(&stored, |window| {
         let checksum = Checksummed::new(window.offset, window.bytes);
-        lock(&checksums[window.item]).push(checksum);
+        lock(&checksums[window.item]).add(checksum);
         file.write_at(
             zip.entries[entries[window.item]].data_start + window.offset,
             window.bytes,
         )
     })?;
     for (entry, pieces) in entries.into_iter().zip(checksums) {
-        let mut pieces = lock(&pieces);
-        pieces.sort_by_key(|piece| piece.start);
-        zip.entries[entry].crc = combined_crc(&pieces);
+        zip.entries[entry].crc = lock(&pieces).crc();
     }
     zip.finish(file)
 }
