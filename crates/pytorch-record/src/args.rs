@@ -135,8 +135,9 @@ impl LoadArgs {
         self
     }
 
-    /// Reports the work done and the total while saving, comparing or summarizing. Returning
-    /// `Break` ends that work with [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
+    /// Reports the work done and the total while loading into a model, saving, comparing or
+    /// summarizing. It may be called from any thread. Returning `Break` ends that work with
+    /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn with_progress(
         mut self,
         report: impl Fn(u64, u64) -> ControlFlow<()> + Send + Sync + 'static,

@@ -9,7 +9,7 @@ use burn::tensor::{Bool, Int, Tensor};
 use foldhash::{HashMap, HashMapExt};
 use smallvec::SmallVec;
 
-use super::tensors::Flat;
+use super::flat::Flat;
 use crate::error::{Result, bail};
 use crate::plan::Slot;
 use crate::tensor::Dims;
@@ -129,7 +129,7 @@ impl Assigner<'_> {
             return tied.clone();
         }
         let (Some(flat), Ok(shape)) = (
-            value.flat.downcast_ref::<Tensor<1, K>>(),
+            value.flat.of_kind::<K>(),
             <[usize; D]>::try_from(&value.shape[..]),
         ) else {
             let slot = value.slot;

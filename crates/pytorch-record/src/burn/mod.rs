@@ -3,26 +3,31 @@
 mod assign;
 mod conventions;
 mod debug_text;
+mod devices;
+mod flat;
 #[allow(unsafe_code)]
 mod mapped;
 mod namesakes;
+mod slots;
 mod spellings;
 mod survey;
 mod tensors;
 mod tree;
+mod uploads;
 mod values;
 
 use burn::module::Module;
 
 use self::assign::Value;
+use self::devices::Devices;
+use self::flat::Flat;
 use self::mapped::Mappings;
 use self::survey::Survey;
-use self::tensors::{Devices, Flat};
 use crate::error::Result;
 use crate::opened::Opened;
 use crate::plan::Plan;
-use crate::read::Reader;
 use crate::read::deliver::{Delivery, deliver};
+use crate::read::{Reader, Request};
 use crate::report::Report;
 use crate::rewrite::Rewriter;
 use crate::save::{SaveArgs, Saved, model};
@@ -72,10 +77,24 @@ fn read(
     mut mappings: Option<Mappings>,
 ) -> Result<Vec<Value>> {
     let mut requests = source.requests(target, plan, |slot| tree.leaves[slot].device);
-    // Flex copies a transposed view in each forward pass over a batch of one, so only a mapping is
-    // worth one.
-    let swap = |request| mappings.is_some() && mapped::swap_to_map(request);
-    let is_swapped: Vec<bool> = requests.iter_mut().map(swap).collect();
+    let is_gpu: Vec<bool> = tree
+        .devices
+        .iter()
+        .map(|known| !tensors::is_in_host_memory(&known.device))
+        .collect();
+    let mut is_swapped = Vec::with_capacity(requests.len());
+    for (request, (slot, _)) in requests.iter_mut().zip(plan.bound()) {
+        // A GPU multiplies by a transposed view as it is. Flex copies one in each forward pass over a
+        // batch of one, so there only a mapping is worth it.
+        is_swapped.push(match &mappings {
+            Some(_) if mapped::swap_to_map(request) => true,
+            _ => {
+                is_gpu[request.device]
+                    && target.slots[slot].is_inputs_first()
+                    && swap_to_stored_order(request)
+            }
+        });
+    }
     let delivery = Delivery::new(requests);
     source.admit_requests(&delivery.requests)?;
     let devices = Devices::for_requests(&tree.devices, &delivery.requests)?;
@@ -94,7 +113,8 @@ fn read(
         .zip(&flats)
         .filter(|(_, flat)| flat.is_none());
     let unmapped: Vec<_> = unmapped.map(|(request, _)| request).collect();
-    let mut read = Reader::default()
+    let reader = Reader::following(source.options.progress.as_ref(), unmapped.iter().copied());
+    let mut read = reader
         .run(|reader| deliver(reader, &unmapped, &devices))?
         .into_iter();
     let flats: Vec<Flat> = flats
@@ -114,4 +134,17 @@ fn read(
         }
     };
     Ok(plan.bound().enumerate().map(value).collect())
+}
+
+/// Turns a request for a matrix into one for its transpose, if that is what is stored.
+fn swap_to_stored_order(request: &mut Request) -> bool {
+    let transposed = request.tensor.transpose();
+    let is_stored = transposed.shape().len() == 2
+        && !request.tensor.layout.is_contiguous()
+        && transposed.layout.strides[1] == 1
+        && transposed.is_in_runs();
+    if is_stored {
+        request.tensor = transposed;
+    }
+    is_stored
 }

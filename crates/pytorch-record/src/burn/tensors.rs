@@ -1,21 +1,14 @@
 //! Between our buffers and Burn's tensors.
 
-use std::any::Any;
-use std::collections::hash_map::Entry;
-use std::rc::Rc;
-
 use burn::module::{Param, Parameter};
 use burn::tensor::kind::{Basic, Kind as BurnKind};
-use burn::tensor::{
-    Bool, BoolStore, Bytes, DType as BurnDType, Device, Float, Int, Tensor, TensorData,
-};
+use burn::tensor::{BoolStore, Bytes, DType as BurnDType, Device, Tensor, TensorData};
 
 use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
 use crate::error::{Result, bail, error};
 use crate::opened::RecordTensor;
 use crate::read::Buffer;
-use crate::read::Request;
-use crate::read::deliver::Sink;
+
 use crate::tensor::{DType, Kind};
 
 const DTYPES: [(DType, BurnDType); 14] = [
@@ -42,57 +35,6 @@ pub struct Defaults {
     pub int: DType,
 }
 
-/// A tensor on its device, as a vector of some kind, since ranks are known only while mapping.
-pub type Flat = Rc<dyn Any>;
-
-/// A module's devices, as the place where its tensors go.
-pub struct Devices<'a> {
-    devices: &'a [Defaults],
-    /// By device and dtype.
-    dtypes: foldhash::HashMap<(usize, DType), BurnDType>,
-}
-
-impl<'a> Devices<'a> {
-    /// Fails if a device lacks a dtype that is asked of it.
-    pub fn for_requests(devices: &'a [Defaults], requests: &[Request]) -> Result<Self> {
-        let mut dtypes = foldhash::HashMap::default();
-        for request in requests {
-            if let Entry::Vacant(place) = dtypes.entry((request.device, request.dtype)) {
-                let dtype = to_burn(request.dtype, &devices[request.device].device);
-                place.insert(dtype.map_err(|error| error.within(&request.key))?);
-            }
-        }
-        Ok(Self { devices, dtypes })
-    }
-
-    pub fn flat(&self, request: &Request, bytes: Bytes) -> Flat {
-        let device = &self.devices[request.device].device;
-        let dtype = self.dtypes[&(request.device, request.dtype)];
-        let shape = &[request.tensor.count()];
-        match request.dtype.kind() {
-            Kind::Float => Rc::new(upload::<1, Float>(bytes, shape, dtype, device)),
-            Kind::Bool => Rc::new(upload::<1, Bool>(bytes, shape, dtype, device)),
-            _ => Rc::new(upload::<1, Int>(bytes, shape, dtype, device)),
-        }
-    }
-}
-
-impl Sink for Devices<'_> {
-    type Tensor = Flat;
-
-    fn upload(&self, request: &Request, buffer: Buffer) -> Result<Flat> {
-        Ok(self.flat(request, into_bytes(buffer)))
-    }
-
-    /// A device may only have queued the uploads, which would keep every buffer alive.
-    fn flush(&self) -> Result<()> {
-        let failed = |cause| error!(Device, "the upload failed: {cause}").caused_by(cause);
-        self.devices
-            .iter()
-            .try_for_each(|known| known.device.sync().map_err(failed))
-    }
-}
-
 impl Defaults {
     pub fn of(device: &Device) -> Self {
         let settings = device.settings();
@@ -117,7 +59,7 @@ pub fn from_burn(dtype: BurnDType) -> DType {
         .map_or(other, |pair| pair.0)
 }
 
-fn to_burn(dtype: DType, device: &Device) -> Result<BurnDType> {
+pub fn to_burn(dtype: DType, device: &Device) -> Result<BurnDType> {
     let found = DTYPES
         .iter()
         .find(|pair| pair.0 == dtype)
@@ -132,7 +74,7 @@ fn to_burn(dtype: DType, device: &Device) -> Result<BurnDType> {
     })
 }
 
-fn into_bytes(buffer: Buffer) -> Bytes {
+pub fn into_bytes(buffer: Buffer) -> Bytes {
     match buffer {
         Buffer::One(vec) => Bytes::from_elems(vec),
         Buffer::Two(vec) => Bytes::from_elems(vec),
@@ -141,7 +83,7 @@ fn into_bytes(buffer: Buffer) -> Bytes {
     }
 }
 
-fn upload<const D: usize, K: Basic>(
+pub fn upload<const D: usize, K: Basic>(
     bytes: Bytes,
     shape: &[usize],
     dtype: BurnDType,
@@ -163,6 +105,14 @@ pub fn device_name(device: &Device) -> String {
         .and_then(|name| name.strip_suffix('>'))
         .unwrap_or(&name);
     inner.replace("(FlexDevice)", "").replace("(Cpu)", "")
+}
+
+/// Whether its tensors are plain memory of this process.
+pub fn is_in_host_memory(device: &Device) -> bool {
+    let name = format!("{device:?}");
+    ["Flex(", "NdArray("]
+        .iter()
+        .any(|backend| name.contains(backend))
 }
 
 /// In the dtype that [`from_burn`] gives.

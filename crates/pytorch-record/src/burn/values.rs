@@ -7,7 +7,7 @@ use burn::tensor::kind::Basic;
 use burn::tensor::{Bool, DType as BurnDType, Int, Tensor, TensorData};
 use foldhash::HashMap;
 
-use super::tensors::{device_name, from_burn, host_data};
+use super::tensors::{from_burn, host_data, is_in_host_memory};
 use crate::error::Result;
 use crate::tensor::held::OnHost;
 use crate::tensor::{self, Dims};
@@ -35,7 +35,7 @@ impl Collector {
         let dtype = from_burn(values.dtype());
         let fetch = move || -> Result<Arc<dyn OnHost>> {
             let is_plain = !matches!(values.dtype(), BurnDType::QFloat(_));
-            if is_plain && !shape.contains(&0) && device_name(&values.device()).contains("Flex") {
+            if is_plain && !shape.contains(&0) && is_in_host_memory(&values.device()) {
                 return Ok(Arc::new(InMemory(
                     values.clone().reshape([shape.iter().product::<usize>()]),
                 )));

@@ -8,16 +8,18 @@ use std::sync::{Arc, Mutex};
 use candle_core::{Device, Tensor};
 use candle_nn::Init;
 
-use super::builder::has_key;
-use super::builder::{Ask, Server, refusal};
-use super::tensors::Devices;
+use super::builder::{Ask, Server, has_key, refusal};
+use super::devices::Devices;
 use super::wants::Wants;
 use crate::error::{Error, Result};
 use crate::opened::Opened;
 use crate::plan::{Plan, Target};
-use crate::read::deliver::{Delivery, batch_len, deliver};
+use crate::read::deliver::{BATCH_BYTES, Delivery, batch_len, deliver};
 use crate::read::{Reader, Request, lock};
 use crate::rewrite::Table;
+
+/// A GPU's bus stands still between batches, so there are no more than this many.
+const DEVICE_BATCHES: usize = 8;
 
 pub struct Loader {
     source: Arc<Opened>,
@@ -27,6 +29,7 @@ pub struct Loader {
     /// For each of the wants, its request, unless it keeps its initial values.
     request_of: Vec<Option<usize>>,
     reader: Reader,
+    batch_bytes: usize,
     state: Mutex<State>,
 }
 
@@ -69,13 +72,19 @@ impl Loader {
             is_served: vec![false; request_of.len()],
             ..State::default()
         };
+        let for_a_gpu = requests
+            .iter()
+            .filter(|request| !wants.devices.get(request.device).is_cpu());
+        let bytes_for_a_gpu: usize = for_a_gpu.map(Request::byte_len).sum();
         Ok(Self {
+            reader: Reader::following(source.options.progress.as_ref(), &requests),
+            batch_bytes: BATCH_BYTES.max(bytes_for_a_gpu / DEVICE_BATCHES),
             source: source.clone(),
             table: plan.reading.table.clone(),
             wants,
             requests,
             request_of,
-            reader: Reader::default(),
+
             state: Mutex::new(state),
         })
     }
@@ -90,6 +99,7 @@ impl Loader {
                 ..State::default()
             },
         );
+        self.wants.devices.free_host_memory();
         self.reader.finish(state.failure.map_or(Ok(()), Err))?;
         let is_as_planned = is_built
             && state.unplanned.is_empty()
@@ -108,7 +118,7 @@ impl Loader {
         {
             wants.add(
                 ask.clone(),
-                &self.wants.devices.0[self.wants.wanted[number].device],
+                self.wants.devices.get(self.wants.wanted[number].device),
             );
         }
         let fatal = state.refused.last().filter(|_| !is_built);
@@ -153,6 +163,7 @@ impl Loader {
                 .into_iter()
                 .chain(following)
                 .map(|number| &self.requests[number]),
+            self.batch_bytes,
         );
         for progress in progress.iter_mut().skip(first).take(len) {
             progress.is_claimed = true;
@@ -186,7 +197,7 @@ impl Loader {
         };
         let delivery = Delivery::new(vec![request]);
         self.source.admit_requests(&delivery.requests)?;
-        Ok(delivery.run(&Devices(vec![device.clone()]))?.pop())
+        Ok(delivery.run(&Devices::only(device), None)?.pop())
     }
 }
 

@@ -1,6 +1,9 @@
 //! Loading into Candle.
 
 mod builder;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod devices;
 mod loader;
 mod model;
 mod stand_ins;
@@ -18,7 +21,7 @@ use candle_nn::VarBuilder;
 pub use varmap::{load as load_varmap, save as save_varmap};
 
 use self::builder::Builder;
-use self::tensors::Devices;
+use self::devices::Devices;
 use crate::error::{Result, bail};
 use crate::opened::Opened;
 use crate::read::deliver::Delivery;
@@ -57,7 +60,7 @@ pub fn all_tensors(
             .map(|entry| entry.request(tensors::dtype_for(entry, float)));
         let delivery = Delivery::new(requests.collect::<Result<_>>()?);
         source.admit_requests(&delivery.requests)?;
-        delivery.run(&Devices(vec![device.clone()]))
+        delivery.run(&Devices::only(device), source.options.progress.as_ref())
     };
     let tensors = read().map_err(|error| source.error(error))?;
     Ok(source.table.keys().map(String::from).zip(tensors).collect())

@@ -127,6 +127,6 @@ fn device_names(source: &Opened, wants: &Wants) -> Vec<String> {
         .iter()
         .filter(|_| source.options.debug.is_some());
     printed
-        .map(|wanted| tensors::device_name(&wants.devices.0[wanted.device]))
+        .map(|wanted| tensors::device_name(wants.devices.get(wanted.device)))
         .collect()
 }

@@ -9,8 +9,7 @@ use crate::debug::printer::{AnyTensor, Description, FrameworkTensor, Values};
 use crate::error::{Error, Result, error};
 use crate::opened::RecordTensor;
 use crate::read::Buffer;
-use crate::read::Request;
-use crate::read::deliver::Sink;
+
 use crate::rewrite::Entry;
 use crate::tensor::held::OnHost;
 use crate::tensor::{DType, Kind};
@@ -29,34 +28,7 @@ macro_rules! for_element_type {
     };
 }
 
-/// The devices that tensors are wanted on, by their numbers.
-#[derive(Clone, Default)]
-pub struct Devices(pub Vec<Device>);
-
-impl Devices {
-    pub fn number(&mut self, device: &Device) -> usize {
-        self.0
-            .iter()
-            .position(|known| known.same_device(device))
-            .unwrap_or_else(|| {
-                self.0.push(device.clone());
-                self.0.len() - 1
-            })
-    }
-}
-
-impl Sink for Devices {
-    type Tensor = Tensor;
-
-    fn upload(&self, request: &Request, buffer: Buffer) -> Result<Tensor> {
-        upload(
-            buffer,
-            request.dtype,
-            request.tensor.shape(),
-            &self.0[request.device],
-        )
-    }
-}
+pub(super) use for_element_type;
 
 pub fn from_candle(dtype: CandleDType) -> Result<DType> {
     dtype
@@ -86,7 +58,7 @@ pub fn dtype_for(entry: &Entry, float: Option<DType>) -> DType {
 }
 
 pub fn upload(buffer: Buffer, dtype: DType, shape: &[usize], device: &Device) -> Result<Tensor> {
-    for_element_type!(dtype, T => Tensor::from_vec(buffer.into_vec::<T>(), shape, device).map_err(device_error), Err(error!(Cast, "Candle cannot hold {dtype}")))
+    for_element_type!(dtype, T => Tensor::from_vec(buffer.into_vec::<T>(), shape, device).map_err(device_error), Err(cannot_hold(dtype)))
 }
 
 /// Its values, which stay on their device until they are read. Those on the CPU are never copied.
@@ -94,7 +66,7 @@ pub fn held(tensor: &Tensor, dtype: DType) -> crate::tensor::Tensor {
     let dtype = if dtype.is_float8() { DType::F32 } else { dtype };
     let values = tensor.detach();
     crate::tensor::Tensor::held(dtype, tensor.dims(), move || {
-        let wanted = to_candle(dtype).ok_or_else(|| error!(Cast, "Candle cannot hold {dtype}"))?;
+        let wanted = to_candle(dtype).ok_or_else(|| cannot_hold(dtype))?;
         let on_cpu = values
             .to_device(&Device::Cpu)
             .and_then(|values| values.to_dtype(wanted)?.contiguous());
@@ -123,6 +95,10 @@ impl OnHost for OnCpu {
         );
         Ok(())
     }
+}
+
+pub fn cannot_hold(dtype: DType) -> Error {
+    error!(Cast, "Candle cannot hold {dtype}")
 }
 
 pub fn device_error(cause: candle_core::Error) -> Error {

@@ -4,7 +4,8 @@ use candle_core::Var;
 use candle_nn::VarMap;
 use foldhash::HashMap;
 
-use super::tensors::{self, Devices, device_error};
+use super::devices::Devices;
+use super::tensors::{self, device_error};
 use crate::error::Result;
 use crate::key::Numbered;
 use crate::opened::Opened;
@@ -66,7 +67,7 @@ pub fn load(source: &Opened, varmap: &VarMap) -> Result<()> {
     let delivery = Delivery::new(source.requests(&target, &plan, |slot| device_of[slot]));
     let tensors = source
         .admit_requests(&delivery.requests)
-        .and_then(|()| delivery.run(&devices));
+        .and_then(|()| delivery.run(&devices, source.options.progress.as_ref()));
     for ((slot, _), tensor) in plan
         .bound()
         .zip(tensors.map_err(|error| source.error(error))?)

@@ -4,7 +4,7 @@ use candle_core::Device;
 use foldhash::HashMap;
 
 use super::builder::Ask;
-use super::tensors::Devices;
+use super::devices::Devices;
 use crate::error::Result;
 use crate::plan::Target;
 

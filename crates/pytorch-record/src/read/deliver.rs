@@ -1,27 +1,24 @@
-//! Reading for a framework. The next batch is read while the last is uploaded, so the host holds
-//! only what is in flight.
-
-use std::sync::mpsc::sync_channel;
-use std::thread;
+//! Reading for a framework, device by device.
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::{Buffer, Reader, Request};
+use super::{Buffer, Progress, Reader, Request};
 use crate::error::Result;
 
 /// Large enough to keep all cores busy.
-const BATCH_BYTES: usize = 128 << 20;
+pub const BATCH_BYTES: usize = 128 << 20;
 
-/// Where buffers become a framework's tensors.
+/// A framework's devices.
 pub trait Sink {
     type Tensor: Clone;
 
-    fn upload(&self, request: &Request, buffer: Buffer) -> Result<Self::Tensor>;
-
-    /// Ends a batch.
-    fn flush(&self) -> Result<()> {
-        Ok(())
-    }
+    /// A tensor on that device for each request.
+    fn fill(
+        &self,
+        device: usize,
+        reader: &Reader,
+        requests: &[&Request],
+    ) -> Result<Vec<Self::Tensor>>;
 }
 
 /// Requests, of which aliases are read once and share one tensor.
@@ -54,9 +51,10 @@ impl Delivery {
     }
 
     /// One tensor for each request that was made.
-    pub fn run<S: Sink>(&self, sink: &S) -> Result<Vec<S::Tensor>> {
+    pub fn run<S: Sink>(&self, sink: &S, progress: Option<&Progress>) -> Result<Vec<S::Tensor>> {
         let requests: Vec<_> = self.requests.iter().collect();
-        let tensors = Reader::default().run(|reader| deliver(reader, &requests, sink))?;
+        let tensors = Reader::following(progress, &self.requests)
+            .run(|reader| deliver(reader, &requests, sink))?;
         Ok(self
             .numbers
             .iter()
@@ -65,70 +63,58 @@ impl Delivery {
     }
 }
 
-/// Reads on all cores, and uploads on this thread.
 pub fn deliver<S: Sink>(
     reader: &Reader,
     requests: &[&Request],
     sink: &S,
 ) -> Result<Vec<S::Tensor>> {
-    let batches = batches(requests);
+    let devices = requests
+        .iter()
+        .map(|request| request.device + 1)
+        .max()
+        .unwrap_or(0);
+    let mut by_device = Vec::with_capacity(devices);
+    for device in 0..devices {
+        let own: Vec<_> = requests
+            .iter()
+            .copied()
+            .filter(|request| request.device == device)
+            .collect();
+        by_device.push(sink.fill(device, reader, &own)?.into_iter());
+    }
+    Ok(requests
+        .iter()
+        .filter_map(|request| by_device[request.device].next())
+        .collect())
+}
+
+/// For a device in this process's memory, whose tensors take over the buffers that they are read
+/// into. One that copies them instead holds only a batch twice.
+pub fn in_place<T>(
+    reader: &Reader,
+    mut requests: &[&Request],
+    take_over: impl Fn(&Request, Buffer) -> Result<T>,
+) -> Result<Vec<T>> {
     let mut tensors = Vec::with_capacity(requests.len());
-    let mut upload = |batch: &[&Request], buffers: Result<Vec<Buffer>>| {
-        for (request, buffer) in batch.iter().zip(buffers?) {
-            tensors.push(
-                sink.upload(request, buffer)
-                    .map_err(|error| error.within(&request.key))?,
-            );
+    while !requests.is_empty() {
+        let (batch, rest) = requests.split_at(batch_len(requests.iter().copied(), BATCH_BYTES));
+        for (request, buffer) in batch.iter().zip(reader.read_all(batch)?) {
+            tensors.push(take_over(request, buffer).map_err(|error| error.within(&request.key))?);
         }
-        sink.flush()
-    };
-    // On one of rayon's threads, waiting for a reader that needs the pool could deadlock.
-    let may_overlap = batches.len() > 1 && rayon::current_thread_index().is_none();
-    thread::scope(|scope| {
-        let (sender, receiver) = sync_channel(0);
-        let batches = &batches;
-        let read_ahead = move || {
-            batches
-                .iter()
-                .all(|batch| sender.send(reader.read_all(batch)).is_ok())
-        };
-        if may_overlap
-            && thread::Builder::new()
-                .spawn_scoped(scope, read_ahead)
-                .is_ok()
-        {
-            batches
-                .iter()
-                .zip(receiver)
-                .try_for_each(|(batch, buffers)| upload(batch, buffers))
-        } else {
-            batches
-                .iter()
-                .try_for_each(|batch| upload(batch, reader.read_all(batch)))
-        }
-    })?;
+        requests = rest;
+    }
     Ok(tensors)
 }
 
 /// How many of the requests make the first batch, which ends with the one that fills it.
-pub fn batch_len<'a>(requests: impl IntoIterator<Item = &'a Request>) -> usize {
+pub fn batch_len<'a>(requests: impl IntoIterator<Item = &'a Request>, batch_bytes: usize) -> usize {
     let (mut len, mut bytes) = (0, 0);
     for request in requests {
         len += 1;
         bytes += request.byte_len();
-        if bytes >= BATCH_BYTES {
+        if bytes >= batch_bytes {
             break;
         }
     }
     len
-}
-
-fn batches<'a>(mut requests: &'a [&'a Request]) -> Vec<&'a [&'a Request]> {
-    let mut batches = Vec::new();
-    while !requests.is_empty() {
-        let (batch, rest) = requests.split_at(batch_len(requests.iter().copied()));
-        batches.push(batch);
-        requests = rest;
-    }
-    batches
 }

@@ -13,10 +13,14 @@ mod progress;
 #[allow(unsafe_code)]
 pub mod raw;
 mod reordered;
+#[cfg(any(feature = "burn", feature = "candle"))]
+pub mod ring;
 mod route;
 pub mod stats;
 pub mod stream;
 mod tiling;
+#[cfg(any(feature = "burn", feature = "cuda"))]
+pub mod widening;
 pub mod workers;
 
 pub use evaluate::arithmetic::{block_norms, read_f64, singular_value};

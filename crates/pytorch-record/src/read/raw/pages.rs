@@ -7,6 +7,8 @@ use crate::error::Result;
 use crate::io::zeroed;
 use crate::tensor::DType;
 
+pub const HUGE_PAGE: usize = 2 << 20;
+
 /// An ordinary `Vec` of the elements' width, so that a framework can take it over without a copy.
 pub enum Buffer {
     One(Vec<u8>),
@@ -36,6 +38,13 @@ impl Buffer {
         })
     }
 
+    /// About to be filled with `len` bytes of any dtypes.
+    pub fn for_bytes(len: usize) -> Result<Self> {
+        let mut buffer = Self::Eight(zeroed(len.div_ceil(8))?);
+        prepare(buffer.bytes_mut());
+        Ok(buffer)
+    }
+
     pub fn bytes(&self) -> &[u8] {
         any_width!(self, vec => cast_slice(vec))
     }
@@ -47,6 +56,12 @@ impl Buffer {
     /// `T` must have the width of the buffer's dtype.
     pub fn into_vec<T: Pod>(self) -> Vec<T> {
         any_width!(self, vec => bytemuck::cast_vec(vec))
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.bytes_mut()
     }
 }
 
@@ -70,7 +85,7 @@ fn advise<T>(_: &mut [T], _: bool) {}
 #[cfg(target_os = "linux")]
 fn advise<T>(memory: &mut [T], will_be_filled: bool) {
     const PAGE: usize = 4 << 10;
-    const HUGE_PAGE: usize = 2 << 20;
+
     const WORTH_A_CALL: usize = 8 * PAGE;
     let range = memory.as_mut_ptr_range();
     let (start, end) = (
