@@ -1,5 +1,7 @@
 //! The project's own tasks: `cargo xtask TASK`.
 
+mod gpu;
+
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
@@ -9,7 +11,8 @@ cargo xtask parity [--no-python]      compare the five ports with PyTorch's outp
 cargo xtask parity --torch-save       compare MiniLM, loaded from a torch.save
 cargo xtask parity --wgpu             compare MiniLM on a wgpu device
 cargo xtask bench [FILTER]            time this library against its peers
-cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB";
+cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB
+cargo xtask bench --gpu [wgpu|stand-in] time loads onto a GPU, by default with CUDA, and check their values";
 
 /// Scripts of `xtask/python`, in the order that they depend on each other.
 const FIXTURE_GROUPS: [&str; 10] = [
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
             "pytorch-record-examples/wgpu",
         ])),
         ["bench", "--scale"] => scale(),
+        ["bench", "--gpu", arguments @ ..] => gpu::bench(arguments),
         ["bench", filter @ ..] => bench(filter),
         _ => Err(format!(
             "usage:\n{USAGE}\ngroups: {}",

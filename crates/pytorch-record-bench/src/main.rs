@@ -25,7 +25,7 @@ fn main() -> Result<()> {
             println!(
                 "{} {}",
                 elapsed.as_secs_f64() * 1e3,
-                peak_megabytes().unwrap_or(f64::NAN)
+                pytorch_record_bench::memory_megabytes("VmHWM")
             );
             Ok(())
         }
@@ -34,19 +34,4 @@ fn main() -> Result<()> {
         }
         _ => bail!("use `cargo xtask bench [FILTER]`"),
     }
-}
-
-fn peak_megabytes() -> Option<f64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(
-        status
-            .split_once("VmHWM:")?
-            .1
-            .split_whitespace()
-            .next()?
-            .parse::<f64>()
-            .ok()?
-            * 1024.0
-            / 1e6,
-    )
 }
