@@ -28,6 +28,11 @@ impl<'a> Key<'a> {
         self.0.rsplit_once('.').map_or(self.0, |(_, leaf)| leaf)
     }
 
+    /// `a` for `a.b.weight`.
+    pub fn first(self) -> &'a str {
+        self.0.split_once('.').map_or(self.0, |(first, _)| first)
+    }
+
     pub fn child(self, name: &str) -> String {
         let dot = if self.is_empty() || name.is_empty() {
             ""

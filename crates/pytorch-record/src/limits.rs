@@ -20,6 +20,8 @@ pub const OPEN_MARKS: usize = 1 << 21;
 pub const OPERATION_DEPTH: usize = 48;
 /// Tensors that are read for each value of a computed one.
 pub const OPERATION_READS: usize = 4096;
+/// Small branches of a source times the parameters of a model that may miss some.
+pub const BRANCH_TRIALS: usize = 1_000_000;
 /// Archives around a checkpoint.
 pub const WRAPPERS: usize = 2;
 /// Bytes of a safetensors header: the safetensors crate's own limit.

@@ -12,7 +12,7 @@ use super::{Plan, strays, unused};
 use crate::key::Key;
 use crate::rewrite::{Entry, Rewriter, Statement, Table, rust_string};
 use crate::tensor::Dims;
-use crate::text;
+use crate::{limits, text};
 
 /// A fused tensor fills at most four slots, and ties and splits a few more.
 const MOST_SLOTS_PER_TENSOR: usize = 16;
@@ -39,6 +39,12 @@ struct Search<'a> {
     wanted_shapes: HashMap<Dims, usize>,
     best: Plan,
     closeness: Closeness,
+    /// Slots that were looked up in readings far smaller than the target.
+    spent_on_small: usize,
+    /// The first segments of the keys that the target knows.
+    first_segments: HashSet<&'a str>,
+    /// Whether a branch that might fit was left untried.
+    is_incomplete: bool,
 }
 
 /// `as_it_is` stays unless another reading comes closer.
@@ -50,6 +56,13 @@ pub fn closest(rewriter: &Rewriter, target: &Target, as_it_is: Plan) -> Plan {
         search.try_completion();
     }
     let mut plan = search.best;
+    if search.is_incomplete && plan.rivals.is_empty() {
+        plan.faults.push(
+            Fault::new(FaultKind::Unclear).noting("it has too many branches to try them all"),
+        );
+        plan.advice
+            .push("Choose the branch with .with_top_level_key (--top-level-key).".into());
+    }
     if !Arc::ptr_eq(&plan.reading.table, &whole) && plan.reading.completed_from.is_none() {
         let left_out = left_out(rewriter, &whole, &plan.reading.table);
         find_copies(rewriter, &left_out, &mut plan);
@@ -65,7 +78,13 @@ impl<'a> Search<'a> {
         for slot in &target.slots {
             *wanted_shapes.entry(unordered(&slot.shape)).or_default() += 1;
         }
+        let spellings = target.slots.iter().flat_map(|slot| &slot.spellings);
         let mut search = Self {
+            first_segments: spellings
+                .map(|spelling| Key(&spelling.key).first())
+                .collect(),
+            spent_on_small: 0,
+            is_incomplete: false,
             rewriter,
             target,
             wanted_shapes,
@@ -133,6 +152,9 @@ impl<'a> Search<'a> {
     /// The readings of one branch, up to the first that fits.
     fn try_readings(&mut self, readings: Vec<Reading>, branch: &str) {
         for reading in readings {
+            if !self.may_try(&reading.table) {
+                continue;
+            }
             let plan = Plan::for_reading(self.rewriter, reading, self.target);
             let closeness = self.judge(&plan);
             // No option selects a branch and keeps its prefix, so rules could not mend a misfit
@@ -156,6 +178,29 @@ impl<'a> Search<'a> {
                 return;
             }
         }
+    }
+
+    /// A trial takes time for each slot, however few tensors it tries.
+    fn may_try(&mut self, table: &Table) -> bool {
+        let slots = self.target.slots.len();
+        if table.entries.len() * MOST_SLOTS_PER_TENSOR >= slots {
+            return true;
+        }
+        self.spent_on_small += slots;
+        // The parts of a weight norm fill a slot of another name.
+        let may_fill = |segment: &str| {
+            self.first_segments.contains(segment)
+                || segment.starts_with("weight")
+                || segment == "parametrizations"
+        };
+        if !table.keys().any(|key| may_fill(Key(key).first())) {
+            // It could only be the closest misfit, so it gets a small share and counts for no more.
+            let has_share = self.spent_on_small <= limits::BRANCH_TRIALS / 16;
+            self.spent_on_small -= if has_share { 0 } else { slots };
+            return has_share;
+        }
+        self.is_incomplete |= self.spent_on_small > limits::BRANCH_TRIALS;
+        !self.is_incomplete
     }
 
     fn has_same_tensors_as_best(&self, table: &Table) -> bool {

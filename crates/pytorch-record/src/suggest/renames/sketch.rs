@@ -1,5 +1,6 @@
 //! Rules for keys that move alike, which can be made more or less specific.
 
+use foldhash::HashMap;
 use rayon::prelude::*;
 
 use super::Move;
@@ -39,9 +40,14 @@ struct Parsed<'a> {
     to: Numbered,
 }
 
-/// For each number of the new key, the number of the old key that it copies.
+/// Which numbers of the old key the new key copies.
 #[derive(Default)]
-struct Copies(Vec<Option<usize>>);
+struct Copies {
+    /// For each number of the new key.
+    sources: Vec<Option<usize>>,
+    /// For each number of the old key, the group that captures it.
+    groups: Vec<Option<usize>>,
+}
 
 pub fn sketches<'a>(moves: &[&Move<'a>], numbers: Numbers) -> Vec<Sketch<'a>> {
     let parse = |step: &&Move<'a>| Parsed {
@@ -70,36 +76,44 @@ impl Copies {
     /// A number is copied if it varies, and some number of the new key always equals it.
     fn find(family: &[&Parsed<'_>]) -> Self {
         let first = family[0];
-        let mut copies = Self::default();
-        for new in 0..first.to.numbers.len() {
-            let is_copied = |&old: &usize| {
-                let varies = family
-                    .iter()
-                    .any(|step| step.from.numbers[old] != first.from.numbers[old]);
-                varies
-                    && !copies.captures(old)
-                    && family
-                        .iter()
-                        .all(|step| step.from.numbers[old] == step.to.numbers[new])
-            };
-            let copied = (0..first.from.numbers.len()).find(is_copied);
-            copies.0.push(copied);
+        let across_family = |number: &dyn Fn(&Parsed<'_>) -> u32| -> Vec<u32> {
+            family.iter().map(|step| number(step)).collect()
+        };
+        // Each list runs from the last place to the first, which is taken first.
+        let mut varying = HashMap::<Vec<u32>, Vec<usize>>::default();
+        for old in (0..first.from.numbers.len()).rev() {
+            let values = across_family(&|step| step.from.numbers[old]);
+            if values.iter().any(|&value| value != values[0]) {
+                varying.entry(values).or_default().push(old);
+            }
         }
-        copies
+        let source = |new: usize| {
+            varying
+                .get_mut(&across_family(&|step| step.to.numbers[new]))?
+                .pop()
+        };
+        let sources: Vec<_> = (0..first.to.numbers.len()).map(source).collect();
+
+        let mut captured: Vec<_> = sources.iter().flatten().copied().collect();
+        captured.sort_unstable();
+        let mut groups = vec![None; first.from.numbers.len()];
+        for (earlier, old) in captured.into_iter().enumerate() {
+            groups[old] = Some(earlier + 1);
+        }
+        Self { sources, groups }
     }
 
     fn captures(&self, old: usize) -> bool {
-        self.0.contains(&Some(old))
+        self.groups.get(old).is_some_and(Option::is_some)
     }
 
     fn source_of(&self, new: usize) -> Option<usize> {
-        *self.0.get(new)?
+        *self.sources.get(new)?
     }
 
     /// How a replacement names the group that captures a number.
     fn reference(&self, old: usize) -> String {
-        let group = (0..=old).filter(|&place| self.captures(place)).count();
-        format!("${{{group}}}")
+        format!("${{{}}}", self.groups[old].expect("the number is captured"))
     }
 
     fn old_literals(&self, step: &Parsed<'_>) -> Vec<u32> {
