@@ -32,6 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use rayon::prelude::*;
 
 use self::ledger::Ledger;
+use self::raw::pages::Seams;
 use self::raw::transfer::Transfer;
 use self::reordered::Copies;
 use crate::error::Result;
@@ -133,18 +134,21 @@ impl Reader {
                 .map_err(|error| error.within(&request.key))
         };
         let mut buffers = requests.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let seams = Seams::between(&buffers);
         let pairs = requests.iter().zip(&mut buffers);
         let orders = pairs.map(|(request, buffer)| Order {
             request,
             start: 0,
             out: buffer.bytes_mut(),
         });
-        self.fill(&mut orders.collect::<Vec<_>>(), raw::pages::prepare)?;
+        self.fill(&mut orders.collect::<Vec<_>>(), |memory| {
+            seams.prepare(memory)
+        })?;
         Ok(buffers)
     }
 
     /// Fills orders on all cores, each after a call of `prepare` with its memory.
-    pub fn fill(&self, orders: &mut [Order<'_>], prepare: fn(&mut [u8])) -> Result<()> {
+    pub fn fill(&self, orders: &mut [Order<'_>], prepare: impl Fn(&mut [u8]) + Sync) -> Result<()> {
         let fill_one = |Order {
                             request,
                             start,

@@ -1,13 +1,19 @@
 //! Output buffers. Faulting in fresh memory costs more than reading into it, so they ask for huge
 //! pages.
 
+use std::ops::Range;
+use std::sync::OnceLock;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use foldhash::HashMap;
 
 use crate::error::Result;
 use crate::io::zeroed;
 use crate::tensor::DType;
 
 pub const HUGE_PAGE: usize = 2 << 20;
+const PAGE: usize = 4 << 10;
+const WORTH_A_CALL: usize = 8 * PAGE;
 
 /// An ordinary `Vec` of the elements' width, so that a framework can take it over without a copy.
 pub enum Buffer {
@@ -69,42 +75,136 @@ impl AsMut<[u8]> for Buffer {
 pub fn with_room<T>(len: usize) -> Vec<T> {
     let mut vec = Vec::new();
     vec.try_reserve_exact(len).ok();
-    advise(vec.spare_capacity_mut(), false);
+    let [_, middle, _] = parts(addresses(vec.spare_capacity_mut()));
+    system::advise(middle, Advice::UseHugePages);
     vec
 }
 
-/// Asks for huge pages where they fit, and for the small pages at both ends in one call each rather
-/// than a fault each.
+/// Readies memory that is about to be filled.
 pub fn prepare(bytes: &mut [u8]) {
-    advise(bytes, true);
+    Seams::default().prepare(bytes);
+}
+
+/// The huge pages that several buffers fill between them. An allocator's header splits each of them
+/// into small pages, which take four times as long to fault in; that is half of a 4 MB tensor.
+#[derive(Default)]
+pub struct Seams {
+    /// By their numbers, with whether they could be joined.
+    pages: HashMap<usize, OnceLock<bool>>,
+}
+
+#[derive(Clone, Copy)]
+enum Advice {
+    UseHugePages,
+    /// One call in place of a fault for each page.
+    Populate,
+    /// Makes one huge page of small ones.
+    Collapse,
+}
+
+impl Seams {
+    pub fn between(buffers: &[Buffer]) -> Self {
+        let mut filled = HashMap::<usize, usize>::default();
+        for buffer in buffers
+            .iter()
+            .filter(|buffer| buffer.bytes().len() >= WORTH_A_CALL)
+        {
+            let [head, _, tail] = parts(addresses(buffer.bytes()));
+            for end in [head, tail] {
+                *filled.entry(end.start / HUGE_PAGE).or_default() += end.len();
+            }
+        }
+        let mostly_filled = filled
+            .into_iter()
+            .filter(|&(_, bytes)| bytes >= HUGE_PAGE / 8 * 7);
+        Self {
+            pages: mostly_filled
+                .map(|(page, _)| (page, OnceLock::new()))
+                .collect(),
+        }
+    }
+
+    /// Readies memory that is about to be filled.
+    pub fn prepare(&self, bytes: &mut [u8]) {
+        if bytes.len() < WORTH_A_CALL {
+            return;
+        }
+        let [head, middle, tail] = parts(addresses(bytes));
+        system::advise(middle, Advice::UseHugePages);
+        for end in [head, tail] {
+            if !self.join(end.start / HUGE_PAGE) {
+                system::advise(end, Advice::Populate);
+            }
+        }
+    }
+
+    /// Whether the page needs no more faults.
+    fn join(&self, page: usize) -> bool {
+        let range = page * HUGE_PAGE..(page + 1) * HUGE_PAGE;
+        let collapse =
+            || !system::is_mostly_resident(page) && system::advise(range, Advice::Collapse);
+        self.pages
+            .get(&page)
+            .is_some_and(|joined| *joined.get_or_init(collapse))
+    }
+}
+
+fn addresses<T>(memory: &[T]) -> Range<usize> {
+    let Range { start, end } = memory.as_ptr_range();
+    start.addr()..end.addr()
+}
+
+/// The whole huge pages in a range, and what comes before and after them.
+fn parts(Range { start, end }: Range<usize>) -> [Range<usize>; 3] {
+    let huge_start = start.next_multiple_of(HUGE_PAGE).min(end);
+    let huge_end = (end / HUGE_PAGE * HUGE_PAGE).max(huge_start);
+    [start..huge_start, huge_start..huge_end, huge_end..end]
 }
 
 #[cfg(not(target_os = "linux"))]
-fn advise<T>(_: &mut [T], _: bool) {}
+mod system {
+    pub fn advise(_: super::Range<usize>, _: super::Advice) -> bool {
+        false
+    }
+
+    pub fn is_mostly_resident(_: usize) -> bool {
+        false
+    }
+}
 
 #[cfg(target_os = "linux")]
-fn advise<T>(memory: &mut [T], will_be_filled: bool) {
-    const PAGE: usize = 4 << 10;
+mod system {
+    use std::ops::Range;
+    use std::ptr::without_provenance_mut;
 
-    const WORTH_A_CALL: usize = 8 * PAGE;
-    let range = memory.as_mut_ptr_range();
-    let (start, end) = (
-        range.start.addr().next_multiple_of(PAGE),
-        range.end.addr() / PAGE * PAGE,
-    );
-    let huge_start = start.next_multiple_of(HUGE_PAGE).min(end);
-    let huge_end = (end / HUGE_PAGE * HUGE_PAGE).max(huge_start);
-    let populate = libc::MADV_POPULATE_WRITE;
-    let parts = [
-        (huge_start, huge_end, libc::MADV_HUGEPAGE),
-        (huge_end, end, populate),
-        (start, huge_start, populate),
-    ];
-    for &(from, to, advice) in &parts[..if will_be_filled { 3 } else { 1 }] {
-        if to >= from + WORTH_A_CALL {
-            // SAFETY: the range lies within `memory`, and neither advice changes any contents.
-            // Failure costs only time.
-            unsafe { libc::madvise(range.start.with_addr(from).cast(), to - from, advice) };
-        }
+    use super::{Advice, HUGE_PAGE, PAGE, WORTH_A_CALL};
+
+    /// Whether the advice was taken, for the whole pages in the range.
+    pub fn advise(range: Range<usize>, advice: Advice) -> bool {
+        /// The libc crate has it for glibc only.
+        const MADV_COLLAPSE: i32 = 25;
+        let (start, end) = (range.start.next_multiple_of(PAGE), range.end / PAGE * PAGE);
+        let advice = match advice {
+            Advice::UseHugePages => libc::MADV_HUGEPAGE,
+            Advice::Populate => libc::MADV_POPULATE_WRITE,
+            Advice::Collapse => MADV_COLLAPSE,
+        };
+        // SAFETY: none of the three changes any contents or frees anything, whoever owns the range.
+        // Failure costs only time.
+        end >= start + WORTH_A_CALL
+            && unsafe { libc::madvise(without_provenance_mut(start), end - start, advice) } == 0
+    }
+
+    pub fn is_mostly_resident(huge_page: usize) -> bool {
+        let mut flags = [0u8; HUGE_PAGE / PAGE];
+        // SAFETY: it writes a byte for each page, and no system has smaller pages than `PAGE`.
+        unsafe {
+            libc::mincore(
+                without_provenance_mut(huge_page * HUGE_PAGE),
+                HUGE_PAGE,
+                flags.as_mut_ptr(),
+            )
+        };
+        2 * flags.iter().filter(|&flag| flag & 1 == 1).count() > flags.len()
     }
 }
