@@ -11,7 +11,11 @@ const LIBRARIES: [&str; 6] = ["cuda", "cudart", "cublas", "cublasLt", "curand", 
 pub fn bench(arguments: &[&str]) -> Result {
     match arguments {
         ["stand-in", options @ ..] => on_stand_in(options),
-        ["wgpu", options @ ..] => on_each(&["wgpu", "wgpu,fusion"], options),
+        ["wgpu", options @ ..] => {
+            // It has no bf16.
+            let in_f32 = ["--stored", "f32", "--dtype", "f32"];
+            on_each(&["wgpu", "wgpu,fusion"], &[&in_f32, options].concat())
+        }
         options => on_each(&["candle-cuda", "burn-cuda", "burn-cuda,fusion"], options),
     }
 }

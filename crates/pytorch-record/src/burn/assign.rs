@@ -2,6 +2,7 @@
 //! not follow the order of its `visit`.
 
 use std::any::Any;
+use std::rc::Rc;
 
 use burn::module::{Module, ModuleMapper, Param, Parameter};
 use burn::tensor::kind::Basic;
@@ -17,7 +18,7 @@ use crate::tensor::Dims;
 /// What one slot gets.
 pub struct Value {
     pub slot: usize,
-    pub flat: Flat,
+    pub flat: Rc<Flat>,
     pub shape: Dims,
     /// Whether it is the parameter's transpose, to be viewed the other way round.
     pub is_swapped: bool,

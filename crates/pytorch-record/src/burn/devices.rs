@@ -1,6 +1,7 @@
 //! A module's devices, as the places that its tensors are read to.
 
 use std::collections::hash_map::Entry;
+use std::rc::Rc;
 
 use burn::tensor::{Bytes, DType as BurnDType};
 
@@ -31,12 +32,12 @@ impl<'a> Devices<'a> {
         Ok(Self { devices, dtypes })
     }
 
-    pub fn flat(&self, request: &Request, bytes: Bytes) -> Flat {
-        Flat::new(
+    pub fn flat(&self, request: &Request, bytes: Bytes) -> Rc<Flat> {
+        Rc::new(Flat::new(
             bytes,
             self.dtype(request),
             &self.devices[request.device].device,
-        )
+        ))
     }
 
     fn dtype(&self, request: &Request) -> BurnDType {
@@ -45,9 +46,10 @@ impl<'a> Devices<'a> {
 }
 
 impl Sink for Devices<'_> {
-    type Tensor = Flat;
+    /// Burn's tensors are large to move and to clone.
+    type Tensor = Rc<Flat>;
 
-    fn fill(&self, device: usize, reader: &Reader, requests: &[&Request]) -> Result<Vec<Flat>> {
+    fn fill(&self, device: usize, reader: &Reader, requests: &[&Request]) -> Result<Vec<Rc<Flat>>> {
         let device = &self.devices[device].device;
         if is_in_host_memory(device) {
             return deliver::in_place(reader, requests, |request, buffer| {
@@ -55,6 +57,9 @@ impl Sink for Devices<'_> {
             });
         }
         let dtypes: Vec<_> = requests.iter().map(|request| self.dtype(request)).collect();
-        uploads::fill(device, reader, requests, &dtypes)
+        Ok(uploads::fill(device, reader, requests, &dtypes)?
+            .into_iter()
+            .map(Rc::new)
+            .collect())
     }
 }

@@ -16,6 +16,8 @@ mod tree;
 mod uploads;
 mod values;
 
+use std::rc::Rc;
+
 use burn::module::Module;
 
 use self::assign::Value;
@@ -99,7 +101,7 @@ fn read(
     source.admit_requests(&delivery.requests)?;
     let devices = Devices::for_requests(&tree.devices, &delivery.requests)?;
 
-    let mut flats: Vec<Option<Flat>> = vec![None; delivery.requests.len()];
+    let mut flats: Vec<Option<Rc<Flat>>> = vec![None; delivery.requests.len()];
     if let Some(mappings) = &mut mappings {
         for (request, flat) in delivery.requests.iter().zip(&mut flats) {
             *flat = mappings
@@ -117,7 +119,7 @@ fn read(
     let mut read = reader
         .run(|reader| deliver(reader, &unmapped, &devices))?
         .into_iter();
-    let flats: Vec<Flat> = flats
+    let flats: Vec<_> = flats
         .into_iter()
         .filter_map(|mapped| mapped.or_else(|| read.next()))
         .collect();

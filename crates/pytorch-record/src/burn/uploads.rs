@@ -40,20 +40,36 @@ pub fn fill(
     dtypes: &[BurnDType],
 ) -> Result<Vec<Flat>> {
     let sent = widening::as_sent(requests, |dtype, bits| try_widening(device, dtype, bits));
-    let large = sent
-        .iter()
-        .map(Request::byte_len)
-        .filter(|&bytes| bytes > SLOT_BYTES);
+    let large: Vec<_> = (0..sent.len())
+        .filter(|&number| sent[number].byte_len() > SLOT_BYTES)
+        .collect();
+    let large_bytes: usize = large.iter().map(|&number| sent[number].byte_len()).sum();
+    let cuts_tensors = large_bytes > WORTH_CUTTING && !ignores_pieces(device, dtypes[large[0]]);
     let geometry = Geometry {
         slot_bytes: SLOT_BYTES,
         slots: SLOTS,
-        cuts_tensors: large.sum::<usize>() > WORTH_CUTTING,
+        cuts_tensors,
     };
     let sent: Vec<_> = sent.iter().collect();
     let flats = Uploads::new(device, &sent, dtypes).run(reader, geometry);
     // The pieces and the slots came from pools, which would otherwise keep their memory.
     device.memory_cleanup();
     flats
+}
+
+/// Where a kernel cannot be compiled, as with half a CUDA installation, Burn may skip it and report
+/// nothing.
+fn ignores_pieces(device: &Device, dtype: BurnDType) -> bool {
+    const LEN: usize = 4096;
+    let filled = |len: usize, byte: u8| {
+        let words = vec![u64::from_ne_bytes([byte; 8]); len * dtype.size() / 8];
+        Flat::new(Bytes::from_elems(words), dtype, device)
+    };
+    let assigned = filled(2 * LEN, 1).with_piece(0, filled(LEN, 0));
+    match assigned.add_sample(Transaction::default()).try_execute() {
+        Ok(samples) => samples[0].as_bytes().first() == Some(&1),
+        Err(_) => true,
+    }
 }
 
 fn try_widening(device: &Device, dtype: DType, bits: &[u16]) -> Option<Vec<f32>> {
@@ -113,16 +129,15 @@ impl<'a> Uploads<'a> {
     }
 
     fn failure(&self, cause: ExecutionError) -> Error {
-        let summary = cause
-            .to_string()
+        let text = cause.to_string();
+        let lines = text
             .lines()
-            .take(4)
             .map(str::trim)
-            .collect::<Vec<_>>()
-            .join(" ");
+            .filter(|line| !["", "Caused by:"].contains(line));
+        let summary = crate::text::join(lines.skip(1).take(5), "; ");
         error!(
             Device,
-            "the upload to {} failed: {summary}",
+            "the upload to {} failed, perhaps for lack of memory: {summary}",
             device_name(self.device)
         )
         .caused_by(cause)

@@ -11,7 +11,7 @@ use crate::tensor::layout::{Block, coordinates};
 use crate::tensor::{DType, Dims, Layout, Tensor};
 
 /// For all tensors of a pass together.
-const MOST_BYTES: usize = 16 << 20;
+const MOST_BYTES: usize = 32 << 20;
 /// Longer runs gain nothing.
 const STORED_RUN_BYTES: usize = 16 << 10;
 /// A short write to a file costs several times a short read.

@@ -17,12 +17,16 @@ use pytorch_record_bench::memory_megabytes;
 use crate::weights::Llama;
 
 #[derive(Parser)]
+#[command(args_override_self = true)]
 struct Arguments {
     /// Where the files are written.
     data: PathBuf,
     #[command(flatten)]
     model: Llama,
-    /// What the model holds. The file has bf16.
+    /// What the files hold.
+    #[arg(long, default_value = "bf16")]
+    stored: DType,
+    /// What the model holds.
     #[arg(long, default_value = "bf16")]
     dtype: DType,
     #[arg(long, default_value_t = 3)]
@@ -97,7 +101,7 @@ fn once(job: &Job<'_>) -> Result<()> {
 }
 
 fn compare(arguments: &Arguments) -> Result<()> {
-    let files = arguments.model.write(&arguments.data)?;
+    let files = arguments.model.write(&arguments.data, arguments.stored)?;
     let weights = (arguments.model.count() * arguments.dtype.size()) as f64 / 1e6;
     println!("{weights:.0} MB of {} weights", arguments.dtype);
     let loaders: &[Loader] = if cfg!(feature = "candle-cuda") {
@@ -117,7 +121,7 @@ fn compare(arguments: &Arguments) -> Result<()> {
         // The peers get the format that suits them, and burn-store cannot cast.
         let files = match is_peer {
             true if arguments.no_peers => &[],
-            true if loader == Loader::BurnStore && arguments.dtype != DType::BF16 => &[],
+            true if loader == Loader::BurnStore && arguments.dtype != arguments.stored => &[],
             true => &files[..1],
             false => &files[..],
         };

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use half::bf16;
-use pytorch_record::PyTorchFileRecorder;
+use pytorch_record::{DType, LoadArgs, PyTorchFileRecorder};
 use rayon::prelude::*;
 
 /// By default 156 tensors, of 7.94 GB in bf16.
@@ -76,9 +76,13 @@ impl Llama {
     }
 
     /// A safetensors file and a `.pt`, unless they are there.
-    pub fn write(self, folder: &Path) -> Result<[PathBuf; 2]> {
-        let path =
-            |extension| folder.join(format!("llama-{}x{}.{extension}", self.layers, self.width));
+    pub fn write(self, folder: &Path, dtype: DType) -> Result<[PathBuf; 2]> {
+        let path = |extension| {
+            folder.join(format!(
+                "llama-{}x{}-{dtype}.{extension}",
+                self.layers, self.width
+            ))
+        };
         let [safetensors, pt] = ["safetensors", "pt"].map(path);
         if !pt.exists() {
             std::fs::create_dir_all(folder)?;
@@ -87,7 +91,13 @@ impl Llama {
                 .into_iter()
                 .map(|weight| (weight.key.clone(), weight));
             safetensors::serialize_to_file(weights, None, &safetensors)?;
-            PyTorchFileRecorder::load(&safetensors)?.save(&pt)?;
+            // Every float type holds these values exactly.
+            let record =
+                PyTorchFileRecorder::load(LoadArgs::new(&safetensors).with_float_dtype(dtype))?;
+            if dtype != DType::BF16 {
+                record.save(&safetensors)?;
+            }
+            record.save(&pt)?;
         }
         Ok([safetensors, pt])
     }
