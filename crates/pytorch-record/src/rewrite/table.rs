@@ -30,7 +30,7 @@ pub struct Entry {
     pub tensor: Tensor,
     /// The stored tensors that it is made of.
     pub origins: SmallVec<[usize; 2]>,
-    pub steps: SmallVec<[Step; 4]>,
+    pub steps: SmallVec<[Step; 2]>,
     pub marks: Marks,
     pub history: History,
 }

@@ -7,7 +7,8 @@ use smallvec::{SmallVec, smallvec};
 use crate::error::{Result, bail};
 use crate::limits;
 
-pub type Dims = SmallVec<[usize; 4]>;
+/// Every description holds several, and a source of very many tensors has vectors and matrices.
+pub type Dims = SmallVec<[usize; 2]>;
 
 /// Offset and strides count elements.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

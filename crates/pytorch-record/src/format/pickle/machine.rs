@@ -1,5 +1,7 @@
 //! The stack machine: one loop over opcodes, without recursion.
 
+use foldhash::HashMap;
+
 use super::opcodes::*;
 use super::stream::Stream;
 use super::{Call, Filling, Id, Object, Pickle, Span, Value, literal};
@@ -11,13 +13,16 @@ use crate::read::with_room;
 const MEMO_SLACK: usize = 1024;
 /// Bounds the copy that each global makes of memoized strings.
 const LONGEST_NAME: usize = 1024;
-const MOST_RESERVED: usize = 1 << 20;
+const MOST_RESERVED: usize = 1 << 23;
+const NO_OBJECT: Id = Id::MAX;
 
 struct Machine<'a> {
     stream: Stream<'a>,
     stack: Vec<Value>,
     marks: Vec<usize>,
-    memo: Vec<Option<Value>>,
+    /// Python memoizes nothing but objects. Other entries are [`NO_OBJECT`].
+    memo: Vec<Id>,
+    memoized_scalars: HashMap<usize, Value>,
     memo_writes: usize,
     objects: Vec<Object>,
     tuple_items: Vec<Value>,
@@ -25,16 +30,17 @@ struct Machine<'a> {
 }
 
 pub fn run(stream: Stream<'_>) -> Result<Pickle> {
-    // A state dict has about one of each for every eight bytes.
+    // A state dict has about an object and two tuple items for every eight bytes.
     let expected = (stream.bytes.len() / 8).min(MOST_RESERVED);
     let mut machine = Machine {
         stream,
         stack: Vec::new(),
         marks: Vec::new(),
         memo: with_room(expected),
+        memoized_scalars: HashMap::default(),
         memo_writes: 0,
         objects: with_room(expected),
-        tuple_items: with_room(expected),
+        tuple_items: with_room(2 * expected),
         detached: Vec::new(),
     };
     let root = loop {
@@ -305,22 +311,23 @@ impl Machine<'_> {
         if index > (self.memo_writes + MEMO_SLACK) as u64 {
             return Err(corrupt("a memo index is out of sequence"));
         }
-        if index as usize > self.memo.len() {
-            self.memo.resize(index as usize, None);
+        let index = index as usize;
+        if index >= self.memo.len() {
+            self.memo.resize(index + 1, NO_OBJECT);
         }
-        match self.memo.get_mut(index as usize) {
-            Some(known) => *known = Some(value),
-            None => self.memo.push(Some(value)),
+        self.memo[index] = value.id().unwrap_or(NO_OBJECT);
+        if self.memo[index] == NO_OBJECT {
+            self.memoized_scalars.insert(index, value);
         }
         Ok(())
     }
 
     fn recall(&self, index: u64) -> Result<Value> {
-        self.memo
-            .get(index as usize)
-            .copied()
-            .flatten()
-            .ok_or_else(|| corrupt("a reference points to nothing"))
+        let value = match self.memo.get(index as usize) {
+            Some(&NO_OBJECT) | None => self.memoized_scalars.get(&(index as usize)).copied(),
+            Some(&id) => Some(Value::Object(id)),
+        };
+        value.ok_or_else(|| corrupt("a reference points to nothing"))
     }
 
     fn tuple(&mut self, start: usize) -> Object {
