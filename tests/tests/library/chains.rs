@@ -204,3 +204,28 @@ fn a_large_transposed_tensor_is_written_box_by_box() {
     let written = saved("out.pt", |path| open(args).save(path))["w"].floats();
     assert!(written == expected.flatten_all().unwrap().to_vec1::<f32>().unwrap());
 }
+
+#[test]
+fn an_operation_that_goes_by_position_reads_transposed_inputs() {
+    let (rows, columns) = (500, 300);
+    let mask: Vec<f32> = (0..rows * columns)
+        .map(|at| f32::from(at % 3 == 0))
+        .collect();
+    let file = build::safetensors([
+        ("m.weight_orig", Values::counting(&[rows, columns], 0)),
+        (
+            "m.weight_mask",
+            Values::new(DType::F32, &[rows, columns], &mask),
+        ),
+    ]);
+    let record = open(
+        LoadArgs::from_bytes(file)
+            .with_transpose("")
+            .with_fold_pruning(""),
+    );
+    let stored_at = |at: usize| at % rows * columns + at / rows;
+    let expected = (0..rows * columns)
+        .map(stored_at)
+        .map(|at| at as f32 * mask[at]);
+    assert!(expected.eq(record.tensor("m.weight").unwrap().to_f32().unwrap()));
+}

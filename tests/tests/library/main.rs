@@ -16,6 +16,7 @@ mod formats;
 mod fp8;
 mod namesakes;
 mod printer;
+mod progress;
 mod properties;
 mod rivals;
 mod rules;

@@ -63,3 +63,42 @@ fn a_copy_is_a_rival_whatever_extras_it_has_and_one_call_chooses_it() {
 fn an_optimizers_moments_are_no_rival() {
     assert_holds(&load(source("moments")).unwrap(), "model", "model");
 }
+
+#[test]
+fn branches_that_are_left_untried_might_be_rivals() {
+    const COUNT: usize = 1500;
+    let [wanted, stray] = [0, 1].map(|offset| build::view("Float", offset, &[1], &[1]));
+    let names: Vec<_> = (0..COUNT).map(|number| format!("w{number}")).collect();
+    // Only the first branch fits, and the others each hold a wanted key beside a stray one.
+    let branch = |number: usize| match number {
+        0 => build::dict(&[(&names[0], &wanted)]),
+        _ => build::dict(&[(&names[number], &wanted), ("stray", &stray)]),
+    };
+    let branches: Vec<_> = (0..COUNT)
+        .map(|number| (format!("b{number}"), branch(number)))
+        .collect();
+    let items: Vec<_> = branches
+        .iter()
+        .map(|(name, branch)| (&**name, &**branch))
+        .collect();
+    let source = || {
+        LoadArgs::from_bytes(build::torch_zip(
+            &build::dict(&items),
+            &[0, 0, 0, 0, 0, 0, 128, 63],
+        ))
+        .with_allow_missing("")
+    };
+    let target = open(build::shapes(names.iter().map(|name| (name, [1]))));
+
+    let report = open(source()).check_against(&target);
+    assert!(!report.fits());
+    assert_mentions(
+        &report.to_string(),
+        &["too many branches", "with_top_level_key"],
+    );
+    assert!(
+        open(source().with_top_level_key("b0"))
+            .check_against(&target)
+            .fits()
+    );
+}

@@ -2,12 +2,10 @@
 
 use std::sync::Mutex;
 
-use super::Progress;
-use super::Reader;
 use super::raw::simd::vectorized;
 use super::stats::{largest, sum};
-use super::stream::{Lane, for_each_window};
-use super::{cast, lock};
+use super::stream::{Lane, Purpose, for_each_window};
+use super::{Progress, Reader, cast, lock};
 use crate::error::Result;
 use crate::tensor::layout::coordinates;
 use crate::tensor::{DType, Kind, Tensor};
@@ -140,11 +138,16 @@ pub fn compare(
         })
         .collect();
     let totals: Vec<Mutex<Comparison>> = pairs.iter().map(|_| Mutex::default()).collect();
-    for_each_window(&lanes, progress, |number, range, bytes| {
-        let part = pairs[number].compare_window(range.start, bytes, measure);
-        lock(&totals[number]).merge(part);
-        Ok(())
-    })?;
+    for_each_window(
+        &lanes,
+        Purpose::Computing,
+        progress,
+        |number, range, bytes| {
+            let part = pairs[number].compare_window(range.start, bytes, measure);
+            lock(&totals[number]).merge(part);
+            Ok(())
+        },
+    )?;
     Ok(totals.iter().map(|total| lock(total).clone()).collect())
 }
 

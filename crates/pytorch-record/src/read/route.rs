@@ -25,6 +25,8 @@ struct Route<'a> {
     deferred: Option<&'a Deferred<'a>>,
     /// How many it is one of.
     fragments: usize,
+    /// Whether it fills scratch memory in which its tiles are rows.
+    is_in_rows: bool,
 }
 
 struct Deferred<'a> {
@@ -77,6 +79,7 @@ impl<'a> Route<'a> {
             dtype,
             deferred: None,
             fragments: 1,
+            is_in_rows: false,
         }
     }
 
@@ -163,6 +166,14 @@ impl<'a> Route<'a> {
         self.distribute(&near, shape, transfer)
     }
 
+    /// Distributes a transfer that may run over the ends of rows.
+    fn distribute_any(self, near: &[&Tile], shape: &[usize], transfer: Transfer<'_>) -> Result<()> {
+        let parts = split_at_rows(transfer, shape, usize::MAX).expect("there is no limit");
+        parts
+            .into_iter()
+            .try_for_each(|part| self.distribute(near, shape, part))
+    }
+
     /// Halves the transfer at the edges of tiles until each part lies in one.
     fn distribute(self, near: &[&Tile], shape: &[usize], mut transfer: Transfer<'_>) -> Result<()> {
         let walk = Walk::new(&transfer, shape);
@@ -186,12 +197,42 @@ impl<'a> Route<'a> {
             return self.follow(tensor, transfer);
         }
         let mut cut = walk.cut_between(&tiles, &transfer);
-        if tiles.len() <= INTERLEAVED_TILES && transfer.byte_len() > 2 * PIECE_BYTES {
-            cut = transfer.cut_without_interleaving(cut);
+        if tiles.len() <= INTERLEAVED_TILES
+            && !self.is_in_rows
+            && let Some(across) = transfer.cut_across_interleaving(cut)
+        {
+            if transfer.byte_len() <= 2 * PIECE_BYTES {
+                return self.distribute_as_rows(&tiles, shape, cut.axis, transfer);
+            }
+            cut = across;
         }
         let front = transfer.split_off(cut);
         self.context
             .both(front, transfer, |half| self.distribute(&tiles, shape, half))
+    }
+
+    /// Reads tiles that interleave along `axis` one after the other, and then transposes them.
+    fn distribute_as_rows(
+        self,
+        tiles: &[&Tile],
+        shape: &[usize],
+        axis: usize,
+        mut transfer: Transfer<'_>,
+    ) -> Result<()> {
+        let source = transfer.source();
+        let others = (0..source.shape.len()).filter(|&other| other != axis);
+        let order: Dims = [axis].into_iter().chain(others).collect();
+        self.context.with_scratch(transfer.byte_len(), |rows| {
+            let to_rows = Transfer::new(rows, self.dtype.size(), &source.permute(&order));
+            Self {
+                is_in_rows: true,
+                ..self
+            }
+            .distribute_any(tiles, shape, to_rows)?;
+            transfer.pack_source_by(&order);
+            transfer.scatter(rows);
+            Ok(())
+        })
     }
 
     fn end(self, tensor: &Tensor, mut transfer: Transfer<'_>) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use super::Progress;
 use super::raw::simd::vectorized;
-use super::stream::{Lane, for_each_window};
+use super::stream::{Lane, Purpose, for_each_window};
 use super::{cast, lock};
 use crate::error::Result;
 use crate::tensor::{DType, Tensor};
@@ -54,23 +54,33 @@ pub fn summarize(tensors: &[(&str, &Tensor)], progress: Option<&Progress>) -> Re
         }) as Progress)
     };
 
-    for_each_window(&lanes, half(0).as_ref(), |number, _, [bytes]| {
-        let mut part = Sums::default();
-        for_each_stage(tensors[number].1.dtype, bytes, |values| {
-            part.add_range(values)
-        });
-        lock(&totals[number]).merge(&part);
-        Ok(())
-    })?;
-    for_each_window(&lanes, half(1).as_ref(), |number, _, [bytes]| {
-        let whole = lock(&totals[number]).clone();
-        let mut part = Sums::default();
-        for_each_stage(tensors[number].1.dtype, bytes, |values| {
-            part.add_spread(values, &whole)
-        });
-        lock(&totals[number]).merge(&part);
-        Ok(())
-    })?;
+    for_each_window(
+        &lanes,
+        Purpose::Computing,
+        half(0).as_ref(),
+        |number, _, [bytes]| {
+            let mut part = Sums::default();
+            for_each_stage(tensors[number].1.dtype, bytes, |values| {
+                part.add_range(values)
+            });
+            lock(&totals[number]).merge(&part);
+            Ok(())
+        },
+    )?;
+    for_each_window(
+        &lanes,
+        Purpose::Computing,
+        half(1).as_ref(),
+        |number, _, [bytes]| {
+            let whole = lock(&totals[number]).clone();
+            let mut part = Sums::default();
+            for_each_stage(tensors[number].1.dtype, bytes, |values| {
+                part.add_spread(values, &whole)
+            });
+            lock(&totals[number]).merge(&part);
+            Ok(())
+        },
+    )?;
     Ok(totals.iter().map(|total| lock(total).to_stats()).collect())
 }
 

@@ -26,10 +26,19 @@ pub struct Lane<'a, const N: usize> {
     pub tensors: [(&'a Tensor, DType); N],
 }
 
+/// What a pass does with the bytes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Computing,
+    /// Threads take turns with the many short runs of a box, where they would spin on the file's lock.
+    Writing,
+}
+
 /// Calls `visit` with the lane's number, a range of positions and their bytes, until every lane is
 /// covered. The lanes are taken in order, by several threads; a lane's ranges come in any order.
 pub fn for_each_window<const N: usize>(
     lanes: &[Lane<'_, N>],
+    purpose: Purpose,
     progress: Option<&Progress>,
     visit: impl Fn(usize, Range<usize>, [&[u8]; N]) -> Result<()> + Sync,
 ) -> Result<()> {
@@ -43,10 +52,14 @@ pub fn for_each_window<const N: usize>(
         handed_out: 0,
         outcome: Ok(()),
     });
+    let turn = Mutex::new(());
     Reader::default().run(|reader| {
         let read = |window: Window| {
             let lane = &lanes[window.lane];
             let visit = &mut |bytes: [&[u8]; N]| {
+                let takes_turns =
+                    purpose == Purpose::Writing && matches!(window.part, Part::Box(..));
+                let _turn = takes_turns.then(|| lock(&turn));
                 window
                     .part
                     .for_each_run(bytes, |range, bytes| visit(window.lane, range, bytes))

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::{Item, Surroundings};
 use crate::error::Result;
 use crate::read::Progress;
-use crate::read::stream::{Lane, for_each_window};
+use crate::read::stream::{Lane, Purpose, for_each_window};
 use crate::tensor::held::Held;
 
 /// Small tensors are fetched together, up to this size.
@@ -84,14 +84,19 @@ impl<'a> Stream<'a> {
             .progress
             .cloned()
             .map(|overall| -> Progress { Arc::new(move |done, _| overall(before + done, total)) });
-        let written = for_each_window(&lanes, progress.as_ref(), |number, range, [bytes]| {
-            let offset = range.start as u64 * items[number].dtype.size() as u64;
-            write(Window {
-                item: first + number,
-                offset,
-                bytes,
-            })
-        });
+        let written = for_each_window(
+            &lanes,
+            Purpose::Writing,
+            progress.as_ref(),
+            |number, range, [bytes]| {
+                let offset = range.start as u64 * items[number].dtype.size() as u64;
+                write(Window {
+                    item: first + number,
+                    offset,
+                    bytes,
+                })
+            },
+        );
         self.done += items
             .iter()
             .map(|item| item.tensor.count() as u64)

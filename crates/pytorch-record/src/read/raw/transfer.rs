@@ -195,16 +195,16 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    /// `wanted`, unless its two sides would share cache lines of the output.
-    pub fn cut_without_interleaving(&self, wanted: Cut) -> Cut {
-        let outermost = (0..self.axes.len()).max_by_key(|&axis| self.axes[axis].to);
-        match outermost.filter(|&axis| axis != wanted.axis) {
-            Some(axis) if self.axes[wanted.axis].to * self.width < CACHE_LINE => Cut {
-                axis,
-                steps: self.axes[axis].len / 2,
-            },
-            _ => wanted,
-        }
+    /// If the two sides of `cut` would share cache lines all over the output, a cut that does not.
+    pub fn cut_across_interleaving(&self, cut: Cut) -> Option<Cut> {
+        let axis = (0..self.axes.len()).max_by_key(|&axis| self.axes[axis].to)?;
+        let interleaves = axis != cut.axis
+            && self.axes[cut.axis].to * self.width < CACHE_LINE
+            && self.count() > OUTPUT_RUN;
+        interleaves.then_some(Cut {
+            axis,
+            steps: self.axes[axis].len / 2,
+        })
     }
 
     /// The same elements at no bytes each, to try cuts on.
@@ -272,8 +272,15 @@ impl<'a> Transfer<'a> {
     /// Takes its elements from now on from a source that holds just them, in the order of
     /// [`Self::source`].
     pub fn pack_source(&mut self) {
-        for i in 0..self.axes.len() {
-            self.axes[i].from = count(&self.axes[i + 1..]);
+        self.pack_source_by(&(0..self.axes.len()).collect::<Dims>());
+    }
+
+    /// The same, with the axes in another order.
+    pub fn pack_source_by(&mut self, order: &[usize]) {
+        let mut stride = 1;
+        for &axis in order.iter().rev() {
+            self.axes[axis].from = stride;
+            stride *= self.axes[axis].len;
         }
         self.start = 0;
         self.simplify();
