@@ -17,6 +17,7 @@ struct Transposition {
     source_rows: Vec<usize>,
     /// For each element of the source's run, where its row starts in the output.
     output_rows: Vec<usize>,
+    is_output_one_run: bool,
     outer: Axes,
 }
 
@@ -170,6 +171,7 @@ impl Transposition {
         let side = simd::tile_side(width);
         let suits_vectors = side > 1 && written.len() >= side && read.len() >= CACHE_LINE / width;
         suits_vectors.then(|| Self {
+            is_output_one_run: matches!(read.axes[..], [only] if only.to == written.len()),
             source_rows: places(&written.axes, |axis| axis.from),
             output_rows: places(&read.axes, |axis| axis.to),
             outer,
@@ -183,6 +185,10 @@ impl Transposition {
         let (rows, columns) = (self.source_rows.len(), self.output_rows.len());
         let strip = CACHE_LINE / WIDTH;
         let is_large = self.output_rows[columns - 1] * WIDTH >= LARGE_OUTPUT && rows >= strip;
+        if rows < strip && self.is_output_one_run {
+            // SAFETY: the caller vouches for the same.
+            return unsafe { self.run_into_short_rows(source, out) };
+        }
         // The last strip overlaps the one before it, where the columns do not divide.
         for column in (0..columns)
             .step_by(strip)
@@ -202,6 +208,43 @@ impl Transposition {
         }
         if is_large {
             simd::end_streams();
+        }
+    }
+
+    /// As for a kernel's window in a channels-last weight. Such rows are not worth staging.
+    ///
+    /// # Safety
+    ///
+    /// As for [`run`](Self::run), and the output's rows must follow each other.
+    unsafe fn run_into_short_rows<const WIDTH: usize>(
+        &self,
+        source: *const [u8; WIDTH],
+        out: *mut [u8; WIDTH],
+    ) {
+        let (rows, columns, side) = (
+            self.source_rows.len(),
+            self.output_rows.len(),
+            simd::tile_side(WIDTH),
+        );
+        for row in (0..rows).step_by(side).map(|row| row.min(rows - side)) {
+            for column in (0..columns)
+                .step_by(side)
+                .map(|column| column.min(columns - side))
+            {
+                // SAFETY: the tile lies in the plane, since the last ones overlap those before them.
+                unsafe {
+                    let (from, to) = (
+                        source.add(column).cast(),
+                        out.add(column * rows + row).cast(),
+                    );
+                    simd::transpose_tile::<WIDTH>(
+                        from,
+                        self.source_rows.as_ptr().add(row),
+                        to,
+                        rows * WIDTH,
+                    );
+                }
+            }
         }
     }
 }
