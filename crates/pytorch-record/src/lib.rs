@@ -19,6 +19,7 @@
 //! |---|---|
 //! | `burn` | `Record::load_into`, `Record::check`, `Record::save_from` and `PyTorchFileRecorder::save` |
 //! | `candle` | `Record::candle_model`, `Record::candle_tensors`, `Record::load_varmap` and `Record::save_from_varmap` |
+//! | `cuda` | the same, with Candle's CUDA devices and the fastest way onto them |
 //! | `hub` | `hf://org/name` sources |
 //!
 //! When a port computes the wrong numbers, [`Printer`] shows any tensor and [`Trace`] finds the
@@ -63,7 +64,7 @@ pub use debug::diff::{Diff, Difference, Tolerances};
 pub use debug::inspect::{Inspected, Inspection};
 pub use debug::key_table::{Outcome, RuleCount, Trail};
 pub use debug::printer::{AnyTensor, FrameworkTensor, Printer, print_tensor};
-pub use debug::trace::{Check, Trace, TraceReport};
+pub use debug::trace::{Check, RecordedModule, Trace, TraceReport};
 pub use error::{Error, ErrorKind, Result};
 pub use opened::RecordTensor;
 pub use plan::{Fault, FaultKind};

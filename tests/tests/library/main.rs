@@ -15,6 +15,7 @@ mod folders;
 mod formats;
 mod fp8;
 mod namesakes;
+mod planted_faults;
 mod printer;
 mod progress;
 mod properties;

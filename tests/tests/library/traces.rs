@@ -1,192 +1,130 @@
-//! Comparing activations: five planted faults, each found at its layer.
+//! What a trace holds, and the verdicts and causes that follow from two tensors alone.
 
-use burn::nn::*;
 use burn::prelude::*;
-use burn::tensor::activation::{gelu, gelu_approximate, softmax};
-use pytorch_record::{LoadArgs, Trace, TraceReport};
+use pytorch_record::Trace;
 use pytorch_record_tests::*;
 
 use crate::in_memory;
-
-const WIDTH: usize = 16;
-const HEAD_DIM: usize = 8;
-/// The block that the faults are planted in, but for the epsilon, which shows only against the
-/// small embeddings.
-const FAULTY: usize = 2;
-
-#[derive(Clone, Copy, PartialEq, Debug)]
-enum Fault {
-    Activation,
-    Epsilon,
-    Untransposed,
-    SwappedKeyAndValue,
-    RotaryLayout,
-}
-
-#[derive(Module, Debug)]
-struct Transformer {
-    embed: Embedding,
-    blocks: Vec<Block>,
-    rotary: RotaryEncoding,
-}
-
-#[derive(Module, Debug)]
-struct Block {
-    attn_norm: LayerNorm,
-    attn: Attention,
-    ffn_norm: LayerNorm,
-    up: Linear,
-    down: Linear,
-}
-
-#[derive(Module, Debug)]
-struct Attention {
-    q: Linear,
-    k: Linear,
-    v: Linear,
-    out: Linear,
-}
-
-fn load(faults: &[Fault]) -> Transformer {
-    let device = Device::flex();
-    let linear = |inputs, outputs| LinearConfig::new(inputs, outputs).init(&device);
-    let norm = |is_faulty| {
-        LayerNormConfig::new(WIDTH)
-            .with_epsilon(if is_faulty { 1e-6 } else { 1e-5 })
-            .init(&device)
-    };
-    let block = |number| {
-        let [q, k, v, out] = [(); 4].map(|()| linear(WIDTH, WIDTH));
-        let attn_norm = norm(number == 0 && faults.contains(&Fault::Epsilon));
-        Block {
-            attn_norm,
-            attn: Attention { q, k, v, out },
-            ffn_norm: norm(false),
-            up: linear(WIDTH, 24),
-            down: linear(24, WIDTH),
-        }
-    };
-    let rotary = RotaryEncodingConfig::new(8, HEAD_DIM).init(&device);
-    let model = Transformer {
-        embed: EmbeddingConfig::new(10, WIDTH).init(&device),
-        blocks: (0..4).map(block).collect(),
-        rotary,
-    };
-    let plant = |args: LoadArgs, fault: &Fault| match fault {
-        Fault::Untransposed => args.with_keep_layout("").with_transpose(r"2\.attn\.out"),
-        Fault::SwappedKeyAndValue => args
-            .with_key_remap(r"2\.attn\.k", "2.attn.x")
-            .with_key_remap(r"2\.attn\.v", "2.attn.k")
-            .with_key_remap(r"attn\.x", "attn.v"),
-        Fault::RotaryLayout => args.with_rotary_to_half_split(r"2\.attn\.[qk]\.", HEAD_DIM),
-        _ => args,
-    };
-    let args = faults
-        .iter()
-        .fold(in_memory("traces/transformer.pt"), plant)
-        .with_rotary_to_interleaved(r"attn\.[qk]\.", HEAD_DIM);
-    open(args).load_into(model).unwrap()
-}
-
-fn run(faults: &[Fault], trace: &Trace) {
-    let model = load(faults);
-    let mut x = trace.check(
-        "embed",
-        model
-            .embed
-            .forward(trace.input("ids", &Device::flex()).unwrap()),
-    );
-    for (number, block) in model.blocks.iter().enumerate() {
-        let check = |name: &str, tensor: Tensor<3>| {
-            trace.check(format_args!("blocks.{number}{name}"), tensor)
-        };
-        let heads = |x: Tensor<3>| x.reshape([0, 0, -1, HEAD_DIM as i64]).swap_dims(1, 2);
-        let normed = check(".attn_norm", block.attn_norm.forward(x.clone()));
-        // The rows of the queries and keys are permuted, so only their product compares with
-        // PyTorch's.
-        let [q, k] = [&block.attn.q, &block.attn.k]
-            .map(|layer| model.rotary.forward(heads(layer.forward(normed.clone()))));
-        let v = heads(check(".attn.v", block.attn.v.forward(normed)));
-        let mixed = softmax(q.matmul(k.transpose()) / (HEAD_DIM as f32).sqrt(), 3)
-            .matmul(v)
-            .swap_dims(1, 2)
-            .flatten(2, 3);
-        x = x + check(".attn", block.attn.out.forward(mixed));
-        let activation = if number == FAULTY && faults.contains(&Fault::Activation) {
-            gelu_approximate
-        } else {
-            gelu
-        };
-        let hidden = check(
-            ".up",
-            block
-                .up
-                .forward(check(".ffn_norm", block.ffn_norm.forward(x.clone()))),
-        );
-        x = check(
-            "",
-            x + block.down.forward(check(".act", activation(hidden))),
-        );
-    }
-    trace.check("(model)", x);
-}
 
 fn trace() -> Trace {
     Trace::open(in_memory("traces/transformer_trace.pt")).unwrap()
 }
 
-fn failed(report: &TraceReport) -> Vec<&str> {
-    report
-        .checks
+fn recorded<const D: usize>(file: &str, module: &str) -> Tensor<D> {
+    let record = open(fixture(file));
+    record
+        .tensor(&format!("outputs.{module}"))
+        .unwrap()
+        .to_tensor(&Device::flex())
+        .unwrap()
+}
+
+fn agrees<const D: usize>(file: &str, module: &str, tensor: Tensor<D>) -> bool {
+    let trace = Trace::open(fixture(file)).unwrap();
+    trace.check(module, tensor);
+    trace.finish().is_ok()
+}
+
+#[test]
+fn each_check_has_the_tolerance_of_its_own_noise() {
+    let expected = Expected::of("traces").tensors;
+    let [linear, norm]: [Tensor<2>; 2] =
+        ["exact linear", "exact norm"].map(|key| expected[key].burn());
+    let trace = Trace::open(fixture("traces/noisy_trace.pt")).unwrap();
+    trace.check("norm", norm.clone());
+    let check = trace.finish().unwrap().checks.remove(0);
+    // The port is PyTorch's own result in f64, so its error is the noise.
+    let error = check.relative_error.unwrap();
+    assert!(
+        error > 2e-4 && (check.noise.unwrap() / error - 1.0).abs() < 0.01,
+        "{check:?}"
+    );
+    assert!(!agrees("traces/noisy_trace.pt", "norm", norm * 1.01));
+    assert!(agrees("traces/noisy_trace.pt", "linear", linear.clone()));
+    assert!(!agrees("traces/noisy_trace.pt", "linear", linear * 1.00001));
+}
+
+#[test]
+fn a_trace_of_version_1_keeps_its_fixed_tolerance() {
+    const FILE: &str = "released/trace-1.pt";
+    let output: Tensor<3> = recorded(FILE, "blocks.2.attn");
+    assert!(agrees(FILE, "blocks.2.attn", output.clone() * 1.00009));
+    assert!(!agrees(FILE, "blocks.2.attn", output * 1.00011));
+}
+
+#[test]
+fn compiled_models_and_padded_encoders_show_their_layers() {
+    let expected = Expected::of("traces").tensors;
+    assert!(agrees(
+        "traces/compiled_trace.pt",
+        "0",
+        expected["compiled 0"].burn::<2>()
+    ));
+    assert!(agrees(
+        "traces/padded_trace.pt",
+        "layers.0",
+        expected["padded layers.0"].burn::<3>()
+    ));
+}
+
+#[test]
+fn modules_can_be_chosen_and_repeats_are_stored_once() {
+    let inspection = open(fixture("traces/blocks_trace.pt"))
+        .inspect(false)
+        .unwrap();
+    let outputs = inspection
+        .tensors
         .iter()
-        .filter(|check| !check.agrees)
-        .map(|check| &*check.name)
-        .collect()
-}
-
-#[test]
-fn the_faultless_port_passes() {
-    let trace = trace();
-    run(&[], &trace);
-    assert_eq!(trace.finish().unwrap().checks.len(), 2 + 4 * 7);
-}
-
-#[test]
-fn each_planted_fault_is_found_at_its_layer() {
-    let cases = [
-        (Fault::Activation, "blocks.2.act"),
-        (Fault::Epsilon, "blocks.0.attn_norm"),
-        (Fault::Untransposed, "blocks.2.attn"),
-        (Fault::SwappedKeyAndValue, "blocks.2.attn.v"),
-        (Fault::RotaryLayout, "blocks.2.attn"),
-    ];
-    for (fault, layer) in cases {
-        let trace = trace();
-        run(&[fault], &trace);
-        assert_eq!(
-            trace.report().first_difference().map(|check| &*check.name),
-            Some(layer),
-            "{fault:?}\n{}",
-            trace.report()
-        );
-        refused(
-            trace.finish(),
-            &[&format!("first {layer}\n"), "FIRST TO DIFFER"],
-        );
-    }
-}
-
-#[test]
-fn isolating_shows_every_faulty_layer_and_no_other() {
-    let trace = trace().isolating();
-    run(
-        &[Fault::Epsilon, Fault::RotaryLayout, Fault::Activation],
-        &trace,
-    );
+        .filter_map(|tensor| tensor.tensor.key.strip_prefix("outputs."));
+    assert!(outputs.eq(["blocks.0", "blocks.1", "blocks.2", "(model)"]));
     assert_eq!(
-        failed(&trace.report()),
-        ["blocks.0.attn_norm", "blocks.2.attn", "blocks.2.act"]
+        inspection.shared_storages,
+        [["outputs.blocks.2", "outputs.(model)"]]
     );
+    assert_mentions(
+        &inspection.to_string(),
+        &[
+            "blocks.0.attn_norm and 2 more",
+            "LayerNorm",
+            "normalized_shape=[16]",
+        ],
+    );
+
+    let trace = Trace::open(fixture("traces/blocks_trace.pt")).unwrap();
+    trace.check(
+        "embed",
+        recorded::<3>("traces/transformer_trace.pt", "embed"),
+    );
+    refused(trace.finish(), &["told to leave it out"]);
+}
+
+#[test]
+fn causes_that_need_no_sketch_are_named_in_version_1_too() {
+    const FILE: &str = "released/trace-1.pt";
+    let right: Tensor<3> = recorded(FILE, "blocks.1");
+    let ramp = Tensor::<1, Int>::arange(1..17, &right.device())
+        .float()
+        .unsqueeze();
+    let cases = [
+        (
+            right.clone().roll_dim(1, 1),
+            "a shift by one position along axis 1",
+        ),
+        (
+            right.clone() / ramp.clone(),
+            "per-channel scale, along axis 2",
+        ),
+        (right.clone() - ramp, "bias, along axis 2"),
+        (
+            right - recorded(FILE, "blocks.0"),
+            "a missing residual; adding `blocks.0` would fit",
+        ),
+    ];
+    for (tensor, cause) in cases {
+        let trace = Trace::open(fixture(FILE)).unwrap();
+        trace.check("blocks.1", tensor);
+        refused(trace.finish(), &[cause]);
+    }
 }
 
 #[test]

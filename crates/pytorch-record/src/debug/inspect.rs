@@ -4,6 +4,7 @@ use foldhash::HashSet;
 use serde::Serialize;
 use serde_json::Value as Json;
 
+use super::trace::{About, RecordedModule, module_table};
 use crate::error::Result;
 use crate::format::values::to_json;
 use crate::key::Key;
@@ -41,6 +42,9 @@ pub struct Inspection {
     pub values: Json,
     /// Why the values cannot be shown, if they cannot.
     pub values_problem: Option<String>,
+    /// The modules of the model, if the source is a trace.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub modules: Vec<RecordedModule>,
 }
 
 /// One tensor of an [`Inspection`].
@@ -95,6 +99,17 @@ impl Inspection {
         let whole_values = source.plain_value("", usize::MAX, MOST_VALUES);
         let values =
             whole_values.or_else(|_| source.plain_value("", ABRIDGED_ENTRIES, MOST_VALUES));
+        let values_problem = values.as_ref().err().map(ToString::to_string);
+        let mut values = values.ok().and_then(to_json).unwrap_or_default();
+        let mut modules = Vec::new();
+        if values.get("pytorch_record_trace").is_some()
+            && let Ok(Some(about)) = About::of(source)
+        {
+            modules = about.modules;
+            values
+                .as_object_mut()
+                .and_then(|values| values.remove("about"));
+        }
         Ok(Self {
             source: source.name.clone(),
             format: source.format.clone(),
@@ -105,8 +120,9 @@ impl Inspection {
             shared_storages: shared
                 .map(|group| group.iter().map(|entry| entry.key.to_string()).collect())
                 .collect(),
-            values_problem: values.as_ref().err().map(ToString::to_string),
-            values: values.ok().and_then(to_json).unwrap_or_default(),
+            values_problem,
+            values,
+            modules,
         })
     }
 }
@@ -173,6 +189,9 @@ impl Render for Inspection {
             page.line("");
         }
         page.table(&["BESIDE THE WEIGHTS", "VALUE"], rows);
+        if !self.modules.is_empty() {
+            module_table(&mut page, &self.modules, usize::MAX);
+        }
         if let Some(problem) = &self.values_problem {
             page.line(Cell::warning(format!(
                 "the values beside the weights are not shown: {problem}"

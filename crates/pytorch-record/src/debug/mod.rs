@@ -1,6 +1,5 @@
 //! Looking at records and tensors: the debug print, the tensor printer, and comparisons.
 
-mod cause;
 pub mod diff;
 pub mod inspect;
 pub mod key_table;
