@@ -56,7 +56,12 @@ impl Transcriber {
             .map(|sample| Ok(f32::from(sample?) / 32768.0))
             .collect::<Result<_>>()?;
         let mel = self.log_mel(samples)?;
-        Ok(self.model.encoder.forward(&mel, true)?)
+        self.encode_features(&mel)
+    }
+
+    /// The same from a spectrogram.
+    pub fn encode_features(&mut self, mel: &Tensor) -> Result<Tensor> {
+        Ok(self.model.encoder.forward(mel, true)?)
     }
 
     /// The tokens that ask for an English transcript.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import sys
 import wave
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -77,17 +79,21 @@ def whisper(name: str = "openai/whisper-tiny") -> dict[str, torch.Tensor]:
         return {f"{label} encoder": output.encoder_last_hidden_state, f"{label} decoder": output.logits[:, -1]}
 
     stock = run("stock whisper")
-    # candle-transformers computes another function than the stock model: GELU in its tanh form, and the encoder's
-    # positions afresh, where the file holds them rounded to f16.
-    table = model.model.encoder.embed_positions.weight
-    table.copy_(transformers.models.whisper.modeling_whisper.sinusoids(*table.shape))
-    with mock.patch.object(
-        torch.nn.functional, "gelu", functools.partial(torch.nn.functional.gelu, approximate="tanh")
-    ):
-        for module in model.modules():
-            if hasattr(module, "activation_fn"):
-                module.activation_fn = torch.nn.GELU("tanh")
+    with as_in_candle(model):
         return run("whisper") | stock
+
+
+@contextlib.contextmanager
+def as_in_candle(whisper: Any) -> Iterator[None]:
+    """candle-transformers has GELU's tanh form, and computes the positions that the file holds rounded to f16."""
+    table = whisper.model.encoder.embed_positions.weight
+    table.data.copy_(transformers.models.whisper.modeling_whisper.sinusoids(*table.shape))
+    for module in whisper.modules():
+        if hasattr(module, "activation_fn"):
+            module.activation_fn = torch.nn.GELU("tanh")
+    tanh_gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+    with mock.patch.object(torch.nn.functional, "gelu", tanh_gelu):
+        yield
 
 
 def sampled(output: torch.Tensor) -> dict[str, Any]:

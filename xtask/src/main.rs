@@ -8,6 +8,7 @@ use std::process::{Command, ExitCode};
 const USAGE: &str = "\
 cargo xtask gen-fixtures [GROUP...]   write tests/fixtures with the pinned PyTorch (needs Python 3.11)
 cargo xtask parity [--no-python]      compare the five ports with PyTorch's outputs, and load what they save in PyTorch
+cargo xtask parity --traces           compare them layer by layer
 cargo xtask parity --torch-save       compare MiniLM, loaded from a torch.save
 cargo xtask parity --wgpu             compare MiniLM on a wgpu device
 cargo xtask bench [FILTER]            time this library against its peers
@@ -39,7 +40,10 @@ fn main() -> ExitCode {
         {
             gen_fixtures(groups)
         }
-        ["parity"] => parity_in_rust().and_then(|()| parity_in_python()),
+        ["parity"] => parity_in_rust()
+            .and_then(|()| parity_in_python())
+            .and_then(|()| parity_by_layer()),
+        ["parity", "--traces"] => parity_by_layer(),
         ["parity", "--no-python"] => parity_in_rust(),
         ["parity", "--torch-save"] => parity_from_torch_save(),
         ["parity", "--wgpu"] => run(cargo().args([
@@ -92,6 +96,16 @@ fn parity_in_python() -> Result {
     run(Command::new(current_python()?)
         .args(["-B", "-W", "ignore"])
         .args([script, folder, target().join("debug/pytorch-record")]))
+}
+
+fn parity_by_layer() -> Result {
+    let folder = target().join("traces");
+    std::fs::create_dir_all(&folder).map_err(|error| error.to_string())?;
+    let script = root().join("xtask/python/port_traces.py");
+    run(Command::new(current_python()?)
+        .args(["-B", "-W", "ignore"])
+        .args([&script, &folder]))?;
+    run(release("traces").arg(folder))
 }
 
 fn parity_from_torch_save() -> Result {
