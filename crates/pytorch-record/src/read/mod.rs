@@ -240,8 +240,10 @@ impl Context<'_> {
         if count == tensor.count() {
             return self.read_whole(tensor, dtype, out);
         }
-        if count > reordered::GLIMPSE && !tensor.is_in_runs() {
-            return self.read(&self.reordered(tensor, dtype, count)?, start, dtype, out);
+        if !tensor.is_in_runs()
+            && let Some(copy) = self.reordered(tensor, dtype, count)?
+        {
+            return self.read(&copy, start, dtype, out);
         }
         if tensor.layout.is_contiguous() {
             let mut flat = Layout::contiguous(&[count]);

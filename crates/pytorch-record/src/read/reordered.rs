@@ -1,7 +1,7 @@
 //! The last resort for a tensor that is wanted in runs, and is stored in another order: a copy in
 //! its own order, made in one pass. Without it, each run would read a little of every stored row.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use foldhash::HashMap;
@@ -12,8 +12,8 @@ use crate::error::Result;
 use crate::io::{Spool, zeroed};
 use crate::tensor::{DType, Layout, Tensor};
 
-/// So few elements are fetched one by one sooner than a copy is made.
-pub const GLIMPSE: usize = 256;
+/// Until it has been asked for one in this many of its elements, a tensor is read where it lies.
+const GLIMPSE: usize = 256;
 /// Of all copies that are in memory at one time. Further ones go to a temporary file.
 const MOST_MEMORY: usize = 128 << 20;
 
@@ -22,6 +22,7 @@ pub struct Copies {
     in_use: Mutex<HashMap<Key, InUse>>,
     spool: Mutex<Option<Spool>>,
     spool_len: AtomicU64,
+    bytes_in_memory: Arc<AtomicUsize>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -35,19 +36,32 @@ struct Key {
 struct InUse {
     /// Keeps the array's address from being used again.
     _original: Tensor,
-    copy: Arc<OnceLock<Result<Tensor>>>,
+    copy: Option<Arc<Reordered>>,
     elements_left: usize,
+}
+
+struct Reordered {
+    tensor: OnceLock<Result<Tensor>>,
+    /// Or 0, if it is in the file.
     bytes_in_memory: usize,
+    all_in_memory: Arc<AtomicUsize>,
+}
+
+impl Drop for Reordered {
+    fn drop(&mut self) {
+        self.all_in_memory.fetch_sub(self.bytes_in_memory, Relaxed);
+    }
 }
 
 impl Context<'_> {
     /// A contiguous tensor with the same values, for a caller who will read `elements` as `wanted`.
+    /// `None` if so little is wanted that a copy would not pay.
     pub(super) fn reordered(
         self,
         tensor: &Tensor,
         wanted: DType,
         elements: usize,
-    ) -> Result<Tensor> {
+    ) -> Result<Option<Tensor>> {
         let dtype = tensor.fetched_as(wanted);
         let key = Key {
             array: tensor.identity().array,
@@ -55,34 +69,37 @@ impl Context<'_> {
             dtypes: [tensor.dtype, dtype],
         };
         let mut in_use = lock(&self.reader.copies.in_use);
-        let room = MOST_MEMORY
-            - in_use
-                .values()
-                .map(|other| other.bytes_in_memory)
-                .sum::<usize>();
-        let bytes = tensor.count() * dtype.size();
         let entry = in_use.entry(key.clone()).or_insert_with(|| InUse {
             _original: tensor.clone(),
-            copy: Arc::default(),
+            copy: None,
             elements_left: tensor.count(),
-            bytes_in_memory: if bytes <= room { bytes } else { 0 },
         });
-        let (copy, is_in_memory) = (entry.copy.clone(), entry.bytes_in_memory > 0);
         entry.elements_left = entry.elements_left.saturating_sub(elements);
+        let is_glimpse = tensor.count() - entry.elements_left < tensor.count() / GLIMPSE;
+        let bytes = tensor.count() * dtype.size();
+        let copy = (!is_glimpse).then(|| {
+            entry
+                .copy
+                .get_or_insert_with(|| self.reader.copies.plan(bytes))
+                .clone()
+        });
         if entry.elements_left == 0 {
             in_use.remove(&key);
         }
         drop(in_use);
+        let Some(copy) = copy else {
+            return Ok(None);
+        };
         // Alone, since a thread that waited for others could take up a task that waits for this one.
         let alone = Self {
             is_shared: false,
             ..self
         };
-        let make = || match is_in_memory {
+        let make = || match copy.bytes_in_memory > 0 {
             true => alone.copy_in_memory(tensor, dtype),
             false => alone.copy_in_file(tensor, dtype),
         };
-        copy.get_or_init(make).clone()
+        copy.tensor.get_or_init(make).clone().map(Some)
     }
 
     fn copy_in_memory(self, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -135,6 +152,17 @@ impl Copies {
     pub fn clear(&self) {
         lock(&self.in_use).clear();
         *lock(&self.spool) = None;
+    }
+
+    fn plan(&self, bytes: usize) -> Arc<Reordered> {
+        let has_room = self.bytes_in_memory.load(Relaxed) + bytes <= MOST_MEMORY;
+        let bytes_in_memory = if has_room { bytes } else { 0 };
+        self.bytes_in_memory.fetch_add(bytes_in_memory, Relaxed);
+        Arc::new(Reordered {
+            tensor: OnceLock::new(),
+            bytes_in_memory,
+            all_in_memory: self.bytes_in_memory.clone(),
+        })
     }
 
     fn spool(&self) -> Result<Spool> {

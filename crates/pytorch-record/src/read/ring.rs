@@ -43,6 +43,7 @@ pub struct Part {
 
 #[derive(Clone, Copy)]
 pub struct Geometry {
+    /// A link's slots must not be rounded up past it.
     pub slot_bytes: usize,
     pub slots: usize,
     /// Otherwise a tensor that is larger than a slot gets a slot of its own size.
@@ -52,9 +53,9 @@ pub struct Geometry {
 /// Its slots are made when they are first needed, and serve any number of runs on one device.
 pub struct Ring<S> {
     free: Vec<S>,
-    /// The slots that are being filled or sent.
+    /// The slots that are being filled or sent: those of the usual size, and larger ones.
     busy: usize,
-    busy_bytes: usize,
+    busy_large: usize,
 }
 
 /// What goes into one slot.
@@ -75,7 +76,7 @@ impl<S> Default for Ring<S> {
         Self {
             free: Vec::new(),
             busy: 0,
-            busy_bytes: 0,
+            busy_large: 0,
         }
     }
 }
@@ -91,13 +92,20 @@ impl<S: AsMut<[u8]> + Send> Ring<S> {
     ) -> Result<()> {
         requests.iter().try_for_each(|request| request.check())?;
         let parcels = pack(requests, geometry);
-        if let [only] = &parcels[..] {
-            geometry.slot_bytes = only.len;
+        // A small load pins no more than it needs.
+        let usual_len = if let [only] = &parcels[..] {
+            only.len
+        } else {
+            geometry.slot_bytes
+        };
+        if rayon::current_thread_index().is_some() {
+            // Each of a builder's threads has a ring.
+            geometry.slots = 2;
         }
         workers::start();
         // Enough to keep every core busy. More would only push each other out of the caches.
         let most_filling =
-            1 + (rayon::current_num_threads() * TASK_BYTES).div_ceil(geometry.slot_bytes.max(1));
+            1 + (rayon::current_num_threads() * TASK_BYTES).div_ceil(geometry.slot_bytes);
         let (sender, receiver) = channel();
         let mut parcels = parcels.into_iter().peekable();
         let mut filling = 0;
@@ -105,7 +113,7 @@ impl<S: AsMut<[u8]> + Send> Ring<S> {
             while filling > 0 || parcels.peek().is_some() {
                 while filling < most_filling
                     && let Some(next) = parcels.peek()
-                    && let Some(slot) = self.find_slot(next.len, geometry, link)?
+                    && let Some(slot) = self.find_slot(next.len.max(usual_len), geometry, link)?
                 {
                     let (parcel, sender) =
                         (parcels.next().expect("it was just seen"), sender.clone());
@@ -118,7 +126,7 @@ impl<S: AsMut<[u8]> + Send> Ring<S> {
                     filling += 1;
                 }
                 if filling == 0 {
-                    self.release(link.wait_for_slot()?);
+                    self.release(link.wait_for_slot()?, geometry);
                 } else {
                     send_next(&receiver, link)?;
                     filling -= 1;
@@ -126,8 +134,8 @@ impl<S: AsMut<[u8]> + Send> Ring<S> {
             }
             Ok(())
         })?;
-        while self.busy > 0 {
-            self.release(link.wait_for_slot()?);
+        while self.busy + self.busy_large > 0 {
+            self.release(link.wait_for_slot()?, geometry);
         }
         Ok(())
     }
@@ -140,32 +148,39 @@ impl<S: AsMut<[u8]> + Send> Ring<S> {
         link: &mut impl Link<Slot = S>,
     ) -> Result<Option<S>> {
         while let Some(slot) = link.take_back()? {
-            self.release(slot);
+            self.release(slot, geometry);
         }
-        // Two slots of any size are allowed, so that reading and sending always overlap.
-        let has_room =
-            self.busy < 2 || self.busy_bytes + len <= geometry.slots * geometry.slot_bytes;
+        let is_large = len > geometry.slot_bytes;
+        let is_alike = |slot: &mut S| (slot.as_mut().len() > geometry.slot_bytes) == is_large;
+        // Where large slots are the rule, two let reading and sending overlap.
+        let (busy, most) = match is_large {
+            true => (
+                &mut self.busy_large,
+                if geometry.cuts_tensors { 1 } else { 2 },
+            ),
+            false => (&mut self.busy, geometry.slots),
+        };
+        if *busy >= most {
+            return Ok(None);
+        }
+        *busy += 1;
         // The last one to come back is the likeliest to be in a cache.
-        let fitting = self
+        if let Some(place) = self
             .free
             .iter_mut()
-            .rposition(|slot| slot.as_mut().len() >= len);
-        let mut slot = match fitting {
-            Some(place) => self.free.remove(place),
-            None if has_room => {
-                self.free.clear();
-                link.new_slot(len.max(geometry.slot_bytes))?
-            }
-            None => return Ok(None),
-        };
-        self.busy += 1;
-        self.busy_bytes += slot.as_mut().len();
-        Ok(Some(slot))
+            .rposition(|slot| is_alike(slot) && slot.as_mut().len() >= len)
+        {
+            return Ok(Some(self.free.remove(place)));
+        }
+        self.free.retain_mut(|too_small| !is_alike(too_small));
+        link.new_slot(len).map(Some)
     }
 
-    fn release(&mut self, mut slot: S) {
-        self.busy -= 1;
-        self.busy_bytes -= slot.as_mut().len();
+    fn release(&mut self, mut slot: S, geometry: Geometry) {
+        match slot.as_mut().len() > geometry.slot_bytes {
+            true => self.busy_large -= 1,
+            false => self.busy -= 1,
+        }
         self.free.push(slot);
     }
 }

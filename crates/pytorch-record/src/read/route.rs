@@ -4,7 +4,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::raw::transfer::{Cut, Transfer};
-use super::{Context, PIECE_BYTES, reordered};
+use super::{Context, PIECE_BYTES};
 use crate::error::Result;
 use crate::tensor::expression::{Derived, Operation};
 use crate::tensor::layout::{Block, coordinates};
@@ -150,15 +150,13 @@ impl<'a> Route<'a> {
     }
 
     fn end_early(self, array: &Tensor, transfer: Transfer<'_>) -> Result<()> {
-        if array.is_in_runs() || transfer.count() <= reordered::GLIMPSE {
+        if array.is_in_runs() {
             return self.end(array, transfer);
         }
         // What is deferred must round once, from all the digits.
         let dtype = self.deferred.map_or(self.dtype, |_| DType::F64);
-        self.end(
-            &self.context.reordered(array, dtype, transfer.count())?,
-            transfer,
-        )
+        let copy = self.context.reordered(array, dtype, transfer.count())?;
+        self.end(copy.as_ref().unwrap_or(array), transfer)
     }
 
     fn enter_tiles(self, tiles: &Tiles, shape: &[usize], transfer: Transfer<'_>) -> Result<()> {

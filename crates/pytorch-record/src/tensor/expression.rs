@@ -14,6 +14,8 @@ use crate::limits;
 pub enum Operation {
     /// A view's elements in C order.
     Packed(Tensor),
+    /// The same, for many readers of runs, who share one copy of it if it is stored in another order.
+    Shared(Tensor),
     /// The values, rounded to another dtype.
     Cast(Tensor),
     Fixed {
@@ -139,7 +141,10 @@ pub struct Twin {
 impl Operation {
     pub(super) fn inputs(&self) -> Vec<&Tensor> {
         match self {
-            Self::Packed(input) | Self::Cast(input) | Self::Fixed { input, .. } => vec![input],
+            Self::Packed(input)
+            | Self::Shared(input)
+            | Self::Cast(input)
+            | Self::Fixed { input, .. } => vec![input],
             Self::Tiled(tiles) => tiles.all().iter().map(|tile| &tile.tensor).collect(),
             Self::Scaled { values, scales } => [values, &scales.factors]
                 .into_iter()
@@ -230,9 +235,10 @@ impl Derived {
             | Operation::WeightNorm { .. }
             | Operation::SpectralNorm(_)
             | Operation::Affine { .. } => true,
-            Operation::Packed(_) | Operation::Tiled(_) | Operation::Agreed { .. } => {
-                below().any(|input| input.is_unrounded)
-            }
+            Operation::Packed(_)
+            | Operation::Shared(_)
+            | Operation::Tiled(_)
+            | Operation::Agreed { .. } => below().any(|input| input.is_unrounded),
             _ => false,
         };
         Ok(Self {
@@ -283,6 +289,25 @@ impl Tensor {
             self.shape(),
             Operation::Cast(self.clone()),
         ))
+    }
+
+    /// `torch.unbind`.
+    pub fn unstack(&self, dim: usize) -> Vec<Self> {
+        /// So few slices may as well each read the whole.
+        const FEW: usize = 3;
+        let others = (0..self.shape().len()).filter(|&other| other != dim);
+        let order: Dims = [dim].into_iter().chain(others).collect();
+        let mut slices = self.permute(&order);
+        let shape = slices.layout.shape.clone();
+        if shape[0] > FEW && !slices.is_in_runs() {
+            slices = Self {
+                is_share: self.is_share,
+                ..Self::derived(self.dtype, &shape, Operation::Shared(slices))
+            };
+        }
+        (0..shape[0])
+            .map(|index| slices.narrow(0, index, 1).reshape(&shape[1..]))
+            .collect()
     }
 
     pub fn fixed_up(&self, fixup: Fixup) -> Self {

@@ -47,6 +47,10 @@ impl Tensor {
                 }
                 _ => break,
             };
+            // Such an array is read through a copy in its own order.
+            if axes.iter().any(|axis| axis.straddles_rows(shape)) {
+                break;
+            }
             let factors = axes.into_iter().flat_map(|axis| axis.split_at_rows(shape));
             axes = factors
                 .map(|axis| axis.followed_into(input, shape))
@@ -58,6 +62,18 @@ impl Tensor {
 }
 
 impl StoredAxis {
+    /// Whether its steps fall elsewhere in each long row of `shape`.
+    fn straddles_rows(self, shape: &[usize]) -> bool {
+        let Some(stride) = self.stride.filter(|&stride| stride > 0) else {
+            return false;
+        };
+        let row = shape.last().copied().unwrap_or(1);
+        row >= LONG_RUN
+            && stride.saturating_mul(self.len) > row
+            && !row.is_multiple_of(stride)
+            && !stride.is_multiple_of(row)
+    }
+
     /// Its factors, outermost first, so that each moves along one dimension of `shape`.
     fn split_at_rows(self, shape: &[usize]) -> Vec<Self> {
         let Some(mut stride) = self.stride.filter(|&stride| stride > 0) else {

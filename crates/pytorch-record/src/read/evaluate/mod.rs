@@ -23,7 +23,9 @@ pub struct Piece<'a> {
 impl Piece<'_> {
     pub fn evaluate(&mut self, derived: &Derived) -> Result<()> {
         match &derived.operation {
-            Operation::Packed(input) | Operation::Cast(input) => self.read(input),
+            Operation::Packed(input) | Operation::Shared(input) | Operation::Cast(input) => {
+                self.read(input)
+            }
             Operation::Fixed { input, fixup } => {
                 self.read(input)?;
                 fix_up(*fixup, self.dtype, self.out);

@@ -139,15 +139,14 @@ pub(super) fn stack(
 }
 
 pub(super) fn unstack(regex: &Regex, to: &str, dim: isize, entry: &Entry) -> Result<Vec<Entry>> {
-    let mut shape = Dims::from_slice(entry.tensor.shape());
-    let dim = axis(dim, &shape)?;
-    let count = shape.remove(dim);
+    let dim = axis(dim, entry.tensor.shape())?;
+    let count = entry.tensor.shape()[dim];
     if count == 0 {
         bail!(Usage, "dimension {dim} is empty");
     }
     check_tensor_count(count)?;
     let whole = Arc::new(entry.clone());
-    let layer = |index| {
+    let layer = |(index, tensor)| {
         let key = replace(regex, &entry.key, &with_index(to, index))?;
         let layer = cut(
             &whole,
@@ -158,12 +157,15 @@ pub(super) fn unstack(regex: &Regex, to: &str, dim: isize, entry: &Entry) -> Res
             },
             key,
         );
-        Ok(Entry {
-            tensor: layer.tensor.reshape(&shape),
-            ..layer
-        })
+        Ok(Entry { tensor, ..layer })
     };
-    (0..count).map(layer).collect()
+    entry
+        .tensor
+        .unstack(dim)
+        .into_iter()
+        .enumerate()
+        .map(layer)
+        .collect()
 }
 
 /// An empty group keeps the digits apart from a `$1` before them.
