@@ -11,6 +11,8 @@ const MOST_SPELLINGS: usize = 64;
 /// A field on the way to a parameter.
 pub struct Step<'a> {
     field: Field<'a>,
+    /// The name that the field stands for, if Rust cannot spell that.
+    unescaped: Option<&'a str>,
     rows: SmallVec<[Torch; 2]>,
     /// For a numbered norm of a transformer layer.
     norm_order: Option<NormOrder>,
@@ -40,10 +42,21 @@ impl<'a> Step<'a> {
         }
         Self {
             field,
+            unescaped: unescaped(field.name()),
             rows,
             norm_order,
         }
     }
+}
+
+/// `self_` stands for `self`, which no raw identifier can spell, and `_0` for `0`.
+fn unescaped(field: &str) -> Option<&str> {
+    let keyword = field
+        .strip_suffix('_')
+        .filter(|name| ["self", "super", "crate"].contains(name));
+    keyword.or(field
+        .strip_prefix('_')
+        .filter(|name| crate::key::is_index(name)))
 }
 
 /// Every key that can name the parameter at the end of `steps`. The first keeps Burn's structure,
@@ -58,7 +71,11 @@ pub fn spellings(steps: &[Step<'_>]) -> SmallVec<[Spelling; 1]> {
         let holds_recurrent = steps
             .get(number + 1)
             .is_some_and(|next| RECURRENT.contains(&next.field.layer()));
-        if step.rows.is_empty() && step.field.container() != Container::Enum && !holds_recurrent {
+        if step.rows.is_empty()
+            && step.unescaped.is_none()
+            && step.field.container() != Container::Enum
+            && !holds_recurrent
+        {
             partials
                 .iter_mut()
                 .for_each(|partial| partial.push(step.field.name()));
@@ -120,6 +137,11 @@ impl<'a> Partial<'a> {
         // A recurrent parameter is named wholly in one style.
         let is_in_torch_style = self.is_recurrent || self.layer.is_some();
         let mut ways: SmallVec<[Self; 2]> = smallvec![own.clone()];
+        if let Some(name) = step.unescaped {
+            let mut plain = self.clone();
+            plain.push(name);
+            ways.insert(0, plain);
+        }
         for &row in &step.rows {
             match row {
                 Torch::Transform(_) if !self.is_recurrent => {}
