@@ -257,6 +257,15 @@ impl Record {
         Inspection::of(&self.0, stats)
     }
 
+    /// The classes and settings of the model, if the source is a trace or a model that was pickled
+    /// whole.
+    pub fn modules(&self) -> Result<Vec<crate::RecordedModule>> {
+        match crate::debug::trace::About::of(&self.0)? {
+            Some(about) => Ok(about.modules),
+            None => self.0.values.modules().map_err(|error| self.0.error(error)),
+        }
+    }
+
     /// What became of each of the source's tensors, in the file's order.
     pub fn trails(&self) -> Vec<Trail> {
         key_table::trails(&self.0)

@@ -1,16 +1,18 @@
 //! A listing of a record.
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use serde::Serialize;
 use serde_json::Value as Json;
 
-use super::trace::{About, RecordedModule, module_table};
+use super::trace::{About, module_table};
 use crate::error::Result;
+use crate::format::RecordedModule;
 use crate::format::values::to_json;
 use crate::key::Key;
 use crate::opened::{Opened, RecordTensor};
 use crate::read::stats::Stats;
 use crate::report::page::{Cell, Page, Render, display_as_page};
+use crate::rewrite::Entry;
 use crate::tensor::{Tensor, TensorInfo};
 use crate::text;
 
@@ -56,6 +58,9 @@ pub struct Inspected {
     pub tensor: TensorInfo,
     /// The device that it was saved from.
     pub device: Option<String>,
+    /// The first key of the very same tensor, as for tied weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias_of: Option<String>,
     /// A summary of its values, if one was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stats: Option<Stats>,
@@ -72,11 +77,22 @@ impl Inspection {
             .filter(|entry| with_stats && entry.tensor.problem().is_none())
             .collect();
         let mut summaries = source.stats(&readable)?.into_iter();
+        let mut first_keys = HashMap::default();
+        for entry in entries {
+            first_keys
+                .entry(entry.tensor.identity())
+                .or_insert(&entry.key);
+        }
+        let alias_of = |entry: &Entry| {
+            let first = first_keys[&entry.tensor.identity()];
+            (*first != entry.key).then(|| first.to_string())
+        };
         let inspected = |tensor: RecordTensor<'_>| {
             let problem = tensor.entry.tensor.problem().map(ToString::to_string);
             Inspected {
                 tensor: tensor.entry.tensor.info(tensor.key()),
                 device: tensor.device().map(String::from),
+                alias_of: alias_of(tensor.entry),
                 stats: if problem.is_none() {
                     summaries.next()
                 } else {
@@ -85,9 +101,11 @@ impl Inspection {
                 problem,
             }
         };
-        let mut seen = HashSet::default();
-        let mut distinct: Vec<_> = entries.iter().map(|entry| &entry.tensor).collect();
-        distinct.retain(|tensor| seen.insert(tensor.identity()));
+        let distinct: Vec<_> = entries
+            .iter()
+            .filter(|entry| alias_of(entry).is_none())
+            .map(|entry| &entry.tensor)
+            .collect();
         let total = |size: fn(&Tensor) -> usize| {
             distinct
                 .iter()

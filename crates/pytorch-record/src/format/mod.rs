@@ -7,6 +7,7 @@ mod container;
 pub mod folder;
 #[cfg(feature = "hub")]
 mod hub;
+pub mod modules;
 pub mod pickle;
 mod safetensors;
 mod shards;
@@ -26,3 +27,4 @@ pub fn is_torch_save(file: &crate::io::Blob) -> bool {
     let opened = container::open(file);
     opened.is_ok_and(|checkpoint| ["torch zip", "torch legacy"].contains(&&*checkpoint.format))
 }
+pub use modules::RecordedModule;

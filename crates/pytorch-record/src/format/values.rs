@@ -43,6 +43,16 @@ struct Converter<'a> {
 }
 
 impl Values {
+    /// The modules of a model that was pickled whole.
+    pub fn modules(&self) -> Result<Vec<super::RecordedModule>> {
+        match self {
+            Self::Pickle(bytes) => Ok(super::modules::of_pickle(&Pickle::from_bytes(
+                bytes.clone(),
+            )?)),
+            _ => Ok(Vec::new()),
+        }
+    }
+
     pub fn get(&self, query: Query<'_>) -> Result<Plain> {
         let root = match self {
             Self::None => dict([]),

@@ -44,6 +44,8 @@ pub struct Report {
     pub ignored: Vec<Ignored>,
     /// Explanations and near matches.
     pub advice: Vec<String>,
+    /// The record's top-level key and rules, as builder calls.
+    pub rules: Vec<String>,
     /// Builder calls to paste after those already made. Open choices follow as `//` comments.
     pub suggestions: Vec<String>,
     /// The record's rules and the suggested ones, as the text of a rules file. Open choices follow
@@ -127,6 +129,7 @@ impl Report {
                 .collect(),
             ignored: ignored.collect(),
             advice: plan.advice.clone(),
+            rules: Vec::new(),
             suggestions: Vec::new(),
             rules_file: String::new(),
         }
@@ -147,6 +150,15 @@ impl Report {
             );
         }
         let own_key = Key(&rewriter.prefix).parent();
+        let own_branch = Some(own_key).filter(|key| !key.is_empty());
+        self.rules
+            .extend(own_branch.map(|key| format!(".with_top_level_key({})", rust_string(&key))));
+        self.rules.extend(
+            rewriter
+                .rules
+                .iter()
+                .map(|compiled| compiled.rule.to_rust()),
+        );
         let own = RulesFile {
             top_level_key: fix
                 .top_level_key

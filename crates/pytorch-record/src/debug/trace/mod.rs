@@ -3,13 +3,16 @@
 mod cause;
 mod recording;
 mod report;
+mod scope;
 
 use std::sync::Mutex;
 
 use foldhash::HashMap;
 
-pub use recording::{About, RecordedModule};
+pub use recording::About;
 pub use report::{Check, TraceReport, module_table};
+
+pub use scope::Scope;
 
 use self::cause::{likely_cause, measure};
 use self::recording::{Output, Recording};
@@ -105,12 +108,45 @@ impl Trace {
         };
         let name = name.to_string();
         let suffix = lock(&self.progress).count_call(&name);
+        self.check_against(
+            format!("{name}{suffix}"),
+            recording.find(&name, &suffix),
+            tensor,
+        )
+    }
+
+    fn check_closest<T: FrameworkTensor>(&self, module: &str, tensor: T) -> T {
+        let (Some(recording), Ok(actual)) = (&self.recording, tensor.values()) else {
+            return tensor;
+        };
+        let error = |output: &Output<'_>| {
+            let expected = output
+                .values()
+                .ok()
+                .filter(|expected| expected.shape() == actual.0.shape())?;
+            Some(measure(&actual.0, expected).ok()?.relative_error())
+        };
+        let candidates = recording
+            .outputs_of(module)
+            .filter_map(|output| Some((error(&output)?, output)));
+        match candidates.min_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((_, output)) => self.check_against(output.name().into(), Ok(output), tensor),
+            None => tensor,
+        }
+    }
+
+    fn check_against<T: FrameworkTensor>(
+        &self,
+        name: String,
+        output: Result<Output<'_>>,
+        tensor: T,
+    ) -> T {
         let shape = tensor
             .describe()
             .map(|description| description.shape)
             .unwrap_or_default();
-        let mut check = Check::new(format!("{name}{suffix}"), shape);
-        let outcome = recording.find(&name, &suffix).and_then(|output| {
+        let mut check = Check::new(name, shape);
+        let outcome = output.and_then(|output| {
             self.compare(&tensor, &output, &mut check)?;
             let expected = output.tensor;
             (self.is_isolating && check.shape == expected.shape())
@@ -166,7 +202,11 @@ impl Trace {
         output: &Output<'_>,
         check: &mut Check,
     ) -> Result<()> {
-        let (actual, expected) = (tensor.values()?.0, output.values()?);
+        let (mut actual, expected) = (tensor.values()?.0, output.values()?);
+        // Burn has no tensors of rank 0.
+        if expected.shape().is_empty() && actual.shape() == [1] {
+            actual = actual.reshape(&[]);
+        }
         if !comparable(actual.dtype, expected.dtype) {
             bail!(Cast, "PyTorch has {}", expected.dtype);
         }

@@ -1,19 +1,19 @@
 //! What `record_trace.py` writes. Version 1 has the inputs and outputs alone.
 
-use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use foldhash::HashMap;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use crate::args::LoadArgs;
 use crate::error::{Result, bail, error};
+use crate::format::RecordedModule;
 use crate::key::Key;
 use crate::opened::{self, Attempt, Opened, RecordTensor};
 use crate::tensor::Tensor;
 use crate::text;
 
-const WHOLE_MODEL: &str = "(model)";
+const WHOLE_MODEL: &str = RecordedModule::WHOLE_MODEL;
 /// In a sketch.
 pub const SAMPLES: usize = 48;
 
@@ -31,20 +31,6 @@ pub struct About {
     pub modules: Vec<RecordedModule>,
     mistakes: Vec<Mistake>,
     outputs: HashMap<String, AboutOutput>,
-}
-
-/// A module of the PyTorch model that a trace was recorded from.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct RecordedModule {
-    /// Its path, as in `named_modules()`.
-    pub name: String,
-    /// Its Python class.
-    pub class: String,
-    /// The file and line of its `forward`.
-    pub source: Option<String>,
-    /// Its plain attributes, such as an epsilon or a stride, and the activation that it computes.
-    pub settings: BTreeMap<String, serde_json::Value>,
 }
 
 /// Something that ports often get wrong, and that the recorder did on purpose.
@@ -130,6 +116,22 @@ impl Recording {
         })
     }
 
+    /// Of all the calls of a module.
+    pub fn outputs_of<'a>(&'a self, module: &'a str) -> impl Iterator<Item = Output<'a>> {
+        let module = if module.is_empty() {
+            WHOLE_MODEL
+        } else {
+            module
+        };
+        let all = self.source.tensors().map(|tensor| Output {
+            recording: self,
+            tensor,
+        });
+        all.filter(move |output| {
+            output.tensor.key().starts_with("outputs.") && module_name(output.name()) == module
+        })
+    }
+
     /// `call` is what the trace adds to the name for a later call.
     pub fn find(&self, name: &str, call: &str) -> Result<Output<'_>> {
         let outputs = || {
@@ -176,6 +178,11 @@ impl Recording {
 }
 
 impl<'a> Output<'a> {
+    pub fn name(&self) -> &'a str {
+        let key = self.tensor.key();
+        key.strip_prefix("outputs.").unwrap_or(key)
+    }
+
     pub fn values(&self) -> Result<&'a Tensor> {
         let entry = self.tensor.entry;
         self.recording
@@ -230,9 +237,6 @@ impl<'a> Output<'a> {
     }
 
     fn about(&self) -> Option<&'a AboutOutput> {
-        self.recording
-            .about
-            .outputs
-            .get(self.tensor.key().strip_prefix("outputs.")?)
+        self.recording.about.outputs.get(self.name())
     }
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::Value as Json;
 
-use super::RecordedModule;
+use crate::format::RecordedModule;
 use crate::key::Key;
 use crate::report::page::{Cell, Page, Render, display_as_page};
 use crate::text;
