@@ -1,6 +1,7 @@
-"""Records one forward pass of a PyTorch model, for pytorch-record's `Trace`. It needs only torch.
+"""Exports a PyTorch model for `pytorch-record generate`, and records passes for `Trace`. It needs only torch.
 
-from record_trace import Recorder, record
+from record_trace import Recorder, export, record
+export(model, "model.pt2", first_inputs, second_inputs)
 record(model, "trace.pt", input_ids, attention_mask=mask)
 Recorder(depth=3).record(model, "small.pt", input_ids)
 
@@ -43,6 +44,31 @@ def record(model: nn.Module, path: str | os.PathLike[str], /, *args: Any, **kwar
     return Recorder().record(model, path, *args, **kwargs)
 
 
+def export(
+    model: nn.Module, path: str | os.PathLike[str], first: Any, second: Any, recorder: Recorder | None = None
+) -> None:
+    """Saves the model's graph, and beside it a trace of each sample. It needs torch 2.6 or newer.
+
+    A sample is a tensor, a tuple of arguments or a dict of them. A size that differs between the two is dynamic in
+    the port, and any other is fixed. With `use_cache=True`, a language model takes and returns `keys` and `values`.
+    """
+    model = _uncompiled(model)
+    samples = [_as_keywords(model, sample) for sample in (first, second)]
+    with _plain_arithmetic(model):
+        if any(sample.get("use_cache") or sample.get("past_key_values") is not None for sample in samples):
+            model, samples = _with_cache_as_tensors(model, samples)
+        with _without_cache(model):
+            program = _program(model, samples)
+            torch.export.save(program, os.fspath(path))
+            for number, sample in enumerate(samples, 1):
+                trace = Path(path).with_suffix(f".trace-{number}.pt")
+                if _is_on_meta(model):
+                    trace.unlink(missing_ok=True)
+                else:
+                    args, kwargs = _as_call(_duplicate(sample))
+                    (recorder or Recorder(seconds_for_causes=0)).record(model, trace, *args, **kwargs)
+
+
 @dataclasses.dataclass(frozen=True)
 class Recorder:
     """What to record. The whole model's output always is."""
@@ -82,6 +108,130 @@ class Recorder:
     def _wants(self, name: str) -> bool:
         is_shallow = self.depth is None or name.count(".") < self.depth
         return name == WHOLE or (is_shallow and re.search(self.modules, name) is not None)
+
+
+# Exporting
+
+
+def _as_keywords(model: nn.Module, sample: Any) -> dict[str, Any]:
+    """In the order of `forward`. An argument without a name comes under its position."""
+    if isinstance(sample, Mapping):
+        given = dict(sample)
+    else:
+        given = dict(_arguments(model, tuple(sample) if isinstance(sample, (tuple, list)) else (sample,), {}))
+    order = [name for name in inspect.signature(model.forward).parameters if name in given]
+    return {name: given[name] for name in order} | given
+
+
+def _as_call(sample: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Keywords, unless `forward` takes `*args`."""
+    return (tuple(sample.values()), {}) if any(name.isdigit() for name in sample) else ((), sample)
+
+
+def _is_on_meta(model: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in model.state_dict().values())
+
+
+def _without_cache(model: nn.Module) -> Context:
+    """A cache among the outputs cannot be exported."""
+    configs = {id(config): config for module in model.modules() if (config := getattr(module, "config", None))}
+    return _all_of(_set(config, "use_cache", False) for config in configs.values() if hasattr(config, "use_cache"))
+
+
+def _program(model: nn.Module, samples: list[dict[str, Any]]) -> torch.export.ExportedProgram:
+    from torch.utils._pytree import tree_flatten, tree_unflatten
+
+    (first, layout), (second, other_layout) = (tree_flatten(sample) for sample in samples)
+    if layout != other_layout or not all(map(_differ_only_in_size, first, second)):
+        raise ValueError("the two samples must have the same arguments, which differ only in their tensors' sizes")
+    dynamic = [_differing_dims(one, other) for one, other in zip(first, second, strict=True)]
+
+    # Export silently fixes a size of 0 or 1.
+    def is_usable(leaves: list[Any]) -> bool:
+        return all(leaf.shape[dim] > 1 for leaf, dims in zip(leaves, dynamic, strict=True) for dim in dims)
+
+    leaves = next((leaves for leaves in (first, second) if is_usable(leaves)), None)
+    if leaves is None:
+        raise ValueError("in one of the samples, every size that differs must be at least 2")
+    # One tensor that is passed twice would be taken for one input.
+    leaves = [leaf.detach().clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    args, kwargs = _as_call(tree_unflatten(leaves, layout))
+    shapes = torch.export.ShapesCollection()
+    for leaf, dims in zip(leaves, dynamic, strict=True):
+        if dims:
+            shapes[leaf] = dict.fromkeys(dims, torch.export.Dim.AUTO)  # type: ignore[attr-defined, unused-ignore]
+    # The model's own `no_grad` shows only while gradients are on, but they must not restrict in-place operations.
+    frozen = _all_of(_set(parameter, "requires_grad", False) for parameter in model.parameters())
+    with torch.enable_grad(), frozen, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+    _warn_of_fixed_sizes(model, program, dynamic)
+    return program
+
+
+def _differ_only_in_size(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return one.dim() == other.dim() and one.dtype == other.dtype
+    return type(one) is type(other) and bool(one == other)
+
+
+def _differing_dims(one: Any, other: Any) -> list[int]:
+    return [dim for dim in range(one.dim()) if one.shape[dim] != other.shape[dim]] if isinstance(one, Tensor) else []
+
+
+def _warn_of_fixed_sizes(model: nn.Module, program: torch.export.ExportedProgram, dynamic: list[list[int]]) -> None:
+    """The generator frees a recurrent layer's length again."""
+    nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
+    inputs = zip(nodes[len(nodes) - len(dynamic) :], dynamic, strict=True)
+    fixed = [f"{node.name}[{d}]" for node, dims in inputs for d in dims if str(node.meta["val"].shape[d]).isdigit()]
+    if fixed and not any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        message = f"the model's code fixes the size of {', '.join(fixed)}, so the port will refuse one of the samples"
+        warnings.warn(message, stacklevel=4)
+
+
+def _with_cache_as_tensors(model: nn.Module, samples: list[dict[str, Any]]) -> tuple[nn.Module, list[dict[str, Any]]]:
+    """A model of the same modules and class name, whose cache is two lists of tensors."""
+    from transformers import DynamicCache
+
+    if getattr(model.config, "is_encoder_decoder", False):
+        raise ValueError("the cache of an encoder-decoder model is not supported; leave out use_cache")
+    original = type(model)
+
+    def forward(self: nn.Module, **inputs: Any) -> dict[str, Any]:
+        keys, values, cache = inputs.pop("keys"), inputs.pop("values"), DynamicCache()
+        for layer, pair in enumerate(zip(keys, values, strict=True)):
+            for tensor in pair:
+                torch._check(tensor.shape[2] == keys[0].shape[2])
+            cache.update(*pair, layer)
+        output = original.forward(self, **inputs, past_key_values=cache, use_cache=True)
+        return {name: value for name, value in output.items() if value is not cache} | _as_lists(cache)
+
+    cached = copy.copy(model)
+    cached.__class__ = type(original.__name__, (original,), {"forward": forward, "__module__": original.__module__})
+    samples = [{name: value for name, value in sample.items() if name != "use_cache"} for sample in samples]
+    lengths = (2, 3)
+    return cached, [_with_past(model, sample, length) for sample, length in zip(samples, lengths, strict=True)]
+
+
+def _with_past(model: nn.Module, sample: dict[str, Any], length: int) -> dict[str, Any]:
+    """Unless the sample has a cache, its first tokens are run once more beforehand, to fill one."""
+    from transformers import DynamicCache
+
+    cache = sample.pop("past_key_values", None)
+    if cache is None:
+        if set(sample) - {"input_ids", "attention_mask"}:
+            raise ValueError("with arguments other than input_ids and attention_mask, pass a filled past_key_values")
+        ids = sample["input_ids"]
+        past = ids.repeat(1, length)[:, :length]
+        cache = model(input_ids=past, past_key_values=DynamicCache(), use_cache=True).past_key_values
+        if "attention_mask" in sample:
+            mask = sample["attention_mask"]
+            sample["attention_mask"] = torch.cat([torch.ones_like(past, dtype=mask.dtype), mask], 1)
+    return sample | _as_lists(cache)
+
+
+def _as_lists(cache: Any) -> dict[str, list[Tensor]]:
+    return {"keys": [layer.keys for layer in cache.layers], "values": [layer.values for layer in cache.layers]}
 
 
 # Running the model
