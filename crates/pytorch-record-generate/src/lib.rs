@@ -1,0 +1,7 @@
+//! Writes a readable Burn crate from an exported PyTorch model.
+
+mod archive;
+mod error;
+mod graph;
+
+pub use error::{Error, Result};
