@@ -1,6 +1,7 @@
 //! Writes a readable Burn crate from an exported PyTorch model.
 
 mod archive;
+mod clean;
 mod error;
 mod graph;
 
