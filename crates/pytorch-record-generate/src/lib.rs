@@ -4,5 +4,6 @@ mod archive;
 mod clean;
 mod error;
 mod graph;
+mod guards;
 
 pub use error::{Error, Result};
