@@ -2,8 +2,11 @@
 
 mod archive;
 mod clean;
+mod code;
 mod error;
 mod graph;
 mod guards;
+mod model;
+mod names;
 
 pub use error::{Error, Result};
