@@ -6,19 +6,21 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 use clap_complete::Shell;
 use pytorch_record::{DType, LoadArgs};
+use pytorch_record_generate::GenerateArgs;
 
 const EXAMPLES: &str = "\
 A SOURCE is a checkpoint, a shard index, a model's folder, or hf://org/name[@revision][/file].
 Exit status: 0 fine, 1 misfit or difference, 2 trouble.
 
 Examples:
+  pytorch-record generate bert.pt2 --weights hf://google-bert/bert-base-uncased --out bert
   pytorch-record inspect model.pt --stats
   pytorch-record print hf://openai/whisper-tiny 'encoder\\.conv1'
   pytorch-record convert last.ckpt model.safetensors --top-level-key state_dict --dtype f16
   pytorch-record check model.pt --against port.safetensors --write-rules rules.toml
   pytorch-record diff model.pt port.safetensors --rules rules.toml";
 
-/// Inspect, convert, check and compare PyTorch checkpoints, without Python.
+/// Port PyTorch models to Burn, and inspect, convert, check and compare checkpoints, without Python.
 #[derive(Parser)]
 #[command(name = "pytorch-record", version, after_help = EXAMPLES)]
 pub struct Arguments {
@@ -106,7 +108,12 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Print the Python file that records a model's activations
+    /// Write a Burn crate from an exported model
+    #[command(
+        after_help = "Example:\n  pytorch-record generate bert.pt2 --weights hf://google-bert/bert-base-uncased --out bert"
+    )]
+    Generate(Generate),
+    /// Print the Python file that exports a model and records its activations
     #[command(after_help = "Example:\n  pytorch-record trace-script > record_trace.py")]
     TraceScript,
     /// Print a shell's completion script
@@ -114,6 +121,63 @@ pub enum Command {
         after_help = "Example:\n  pytorch-record completions bash > ~/.local/share/bash-completion/completions/pytorch-record"
     )]
     Completions { shell: Shell },
+}
+
+#[derive(Args)]
+pub struct Generate {
+    /// What `export` or torch.export.save wrote; any other checkpoint gives the structs alone
+    model: PathBuf,
+    /// The crate's folder
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// The checkpoint that the port loads [default: MODEL]
+    #[arg(long, value_name = "SOURCE")]
+    weights: Option<PathBuf>,
+    /// A trace to test against, or to take classes and settings from [default: those beside MODEL]
+    #[arg(long, value_name = "FILE")]
+    trace: Vec<PathBuf>,
+    /// Where the crate finds pytorch-record [default: where this command came from]
+    #[arg(long, value_name = "PATH_OR_GIT_URL")]
+    library: Option<String>,
+    /// Leave operations that cannot be ported as `todo!`
+    #[arg(long)]
+    allow_todo: bool,
+    /// Replace files in DIR
+    #[arg(long)]
+    force: bool,
+    /// Keep one branch of a nested checkpoint, such as state_dict or state.ema
+    #[arg(long, value_name = "KEY", help_heading = "Rules")]
+    top_level_key: Option<String>,
+    /// Apply a TOML rules file to the checkpoint first
+    #[arg(long, value_name = "FILE", help_heading = "Rules")]
+    rules: Vec<PathBuf>,
+}
+
+impl From<Generate> for GenerateArgs {
+    fn from(given: Generate) -> Self {
+        let Generate {
+            model,
+            out,
+            weights,
+            trace,
+            library,
+            allow_todo,
+            force,
+            top_level_key,
+            rules,
+        } = given;
+        Self {
+            model,
+            out,
+            weights,
+            top_level_key,
+            rules,
+            traces: trace,
+            library,
+            allow_todo,
+            overwrite: force,
+        }
+    }
 }
 
 #[derive(Args)]

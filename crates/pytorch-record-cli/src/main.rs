@@ -121,6 +121,10 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
             show(&diff, json)?;
             return Ok(diff.is_same());
         }
+        Command::Generate(options) => {
+            let generated = pytorch_record_generate::generate(&options.into())?;
+            print(format!("{generated}\n").as_bytes())?;
+        }
         Command::TraceScript => print(Trace::SCRIPT.as_bytes())?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
