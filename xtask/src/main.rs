@@ -1,6 +1,7 @@
 //! The project's own tasks: `cargo xtask TASK`.
 
 mod gpu;
+mod ports;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -11,12 +12,15 @@ cargo xtask parity [--no-python]      compare the five ports with PyTorch's outp
 cargo xtask parity --traces           compare them layer by layer
 cargo xtask parity --torch-save       compare MiniLM, loaded from a torch.save
 cargo xtask parity --wgpu             compare MiniLM on a wgpu device
+cargo xtask ports [NAME...]           generate crates from the exported fixtures, then lint and test them
+cargo xtask ports --small|--real [NAME...]  the same for other architectures, or for models from the Hub (needs Python)
+cargo xtask ports --speed             after --real, time three of them beside the hand-written examples
 cargo xtask bench [FILTER]            time this library against its peers
 cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB
 cargo xtask bench --gpu [wgpu|stand-in] time loads onto a GPU, by default with CUDA, and check their values";
 
 /// Scripts of `xtask/python`, in the order that they depend on each other.
-const FIXTURE_GROUPS: [&str; 10] = [
+const FIXTURE_GROUPS: [&str; 12] = [
     "formats",
     "corners",
     "torchscript",
@@ -26,6 +30,8 @@ const FIXTURE_GROUPS: [&str; 10] = [
     "training",
     "casts",
     "traces",
+    "exports",
+    "old_exports",
     "ports",
 ];
 
@@ -53,6 +59,10 @@ fn main() -> ExitCode {
             "--features",
             "pytorch-record-examples/wgpu",
         ])),
+        ["ports", "--small", names @ ..] => ports::of_architectures("small", names),
+        ["ports", "--speed"] => ports::speed(),
+        ["ports", "--real", names @ ..] => ports::of_architectures("real", names),
+        ["ports", names @ ..] => ports::of_fixtures(names),
         ["bench", "--scale"] => scale(),
         ["bench", "--gpu", arguments @ ..] => gpu::bench(arguments),
         ["bench", filter @ ..] => bench(filter),
@@ -68,10 +78,10 @@ fn main() -> ExitCode {
 
 fn gen_fixtures(groups: &[&str]) -> Result {
     for group in groups {
-        let python = if *group == "torchscript" {
-            python("python-1.13", "requirements-torchscript.txt")
-        } else {
-            current_python()
+        let python = match *group {
+            "torchscript" => python("python-1.13", "requirements-torchscript.txt"),
+            "old_exports" => python("python-2.6", "requirements-old-exports.txt"),
+            _ => current_python(),
         }?;
         println!("writing {group}");
         run(Command::new(python)
