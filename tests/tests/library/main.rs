@@ -14,6 +14,7 @@ mod errors;
 mod folders;
 mod formats;
 mod fp8;
+mod generated;
 mod namesakes;
 mod planted_faults;
 mod printer;

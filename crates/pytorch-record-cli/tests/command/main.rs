@@ -1,5 +1,7 @@
 //! The command, run as a process.
 
+#[cfg(unix)]
+mod generate;
 #[cfg(feature = "hub")]
 mod hub;
 #[cfg(target_os = "linux")]
