@@ -62,6 +62,9 @@ fn linear(op: &Op<'_>) -> Lowered {
 /// A vector is a row on the left and a column on the right, and that dimension is dropped again.
 fn matmul(op: &Op<'_>, left: &str, right: &str) -> Lowered {
     let (left, mut right) = (op.tensor(left)?, op.tensor(right)?);
+    if left.rank() > 2 && right.rank() == 2 && left.kind == Kind::Float {
+        return Ok(format!("ops::matmul({left}, {right})"));
+    }
     let rank = left.rank().max(right.rank()).max(2);
     let mut dropped = Vec::from_iter((left.rank() == 1).then_some(rank - 2));
     if right.rank() == 1 {
