@@ -80,7 +80,21 @@ pub fn linear<const D: usize>(
     weight: Tensor<2>,
     bias: Option<Tensor<1>>,
 ) -> Tensor<D> {
-    module::linear(x, weight.transpose(), bias)
+    let product = matmul(x, weight.transpose());
+    match bias {
+        Some(bias) => product + bias.unsqueeze(),
+        None => product,
+    }
+}
+
+/// `x @ matrix`. Broadcasting the matrix instead would copy it if it is transposed.
+pub fn matmul<const D: usize>(x: Tensor<D>, matrix: Tensor<2>) -> Tensor<D> {
+    let (mut dims, [inputs, outputs]) = (x.dims(), matrix.dims());
+    let rows = dims[..D - 1].iter().product();
+    dims[D - 1] = outputs;
+    x.reshape(Shape::new([rows, inputs]))
+        .matmul(matrix)
+        .reshape(dims)
 }
 
 fn broadcast<const D: usize>(one: [usize; D], other: [usize; D]) -> [usize; D] {
