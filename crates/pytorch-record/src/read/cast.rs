@@ -38,6 +38,8 @@ pub fn cast(from: DType, source: &[u8], to: DType, out: &mut [u8]) -> Result<()>
                     < 0x7c00
             })
         }
+        (DType::U8, F32) => map(source, out, |code: u8| (f32::from(code), true)),
+        (DType::I8, F32) => map(source, out, |code: i8| (f32::from(code), true)),
         (_, F32) if from.is_float8() => {
             let table = float8_table(from);
             map(source, out, |bits: u8| (table[usize::from(bits)], true))

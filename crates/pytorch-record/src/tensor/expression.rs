@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::sync::OnceLock;
 
+use super::decoding::{Decoding, Packing, Zeros, block_of_matrix};
 use super::held::Held;
 use super::layout::check_shape;
 use super::{DType, Dims, Layout, Tensor, Tiles};
@@ -29,6 +30,8 @@ pub enum Operation {
         values: Tensor,
         scales: Scales,
     },
+    Unpacked(Packing),
+    Decoded(Box<Decoding>),
     /// `gain * direction / ‖direction‖`, with one gain and one norm for each block.
     WeightNorm {
         gain: Tensor,
@@ -150,6 +153,8 @@ impl Operation {
                 .into_iter()
                 .chain(&scales.zero_points)
                 .collect(),
+            Self::Unpacked(packing) => vec![&packing.words],
+            Self::Decoded(decoding) => decoding.inputs(),
             Self::WeightNorm {
                 gain, direction, ..
             } => vec![gain, direction],
@@ -326,6 +331,28 @@ impl Tensor {
                 self.shape(),
                 scales.factors.count()
             );
+        }
+        // In f32, the product of two such numbers is rounded only once too.
+        let is_narrow = self.dtype.size() == 1
+            && scales.factors.dtype.is_float()
+            && scales.factors.dtype.size() <= 4;
+        if let Some(block) =
+            block_of_matrix(self.shape(), &scales.block).filter(|_| is_narrow && self.count() > 0)
+        {
+            let columns = self.shape()[self.shape().len() - 1];
+            let flat = |terms: &Self| terms.reshape(&[blocks]);
+            let decoding = Decoding::new(
+                self.reshape(&[self.count() / columns, columns]),
+                block,
+                flat(&scales.factors),
+            );
+            let zeros = scales
+                .zero_points
+                .as_ref()
+                .map_or(Zeros::All(0.0), |zeros| Zeros::ByBlock(flat(zeros)));
+            return Ok(Decoding { zeros, ..decoding }
+                .dense()?
+                .reshape(self.shape()));
         }
         let values = self.clone();
         Ok(Self::derived(

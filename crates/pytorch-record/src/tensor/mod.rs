@@ -2,6 +2,7 @@
 //! derived from other tensors. Views change only the layout. Nothing here reads a value.
 
 pub mod checksums;
+pub mod decoding;
 mod dtype;
 pub mod expression;
 pub mod held;

@@ -1,6 +1,7 @@
 //! Computes one piece of a derived tensor.
 
 pub mod arithmetic;
+mod decode;
 mod sparse;
 
 use super::raw::transfer::Transfer;
@@ -33,6 +34,8 @@ impl Piece<'_> {
             }
             Operation::Tiled(tiles) => self.assemble(&derived.shape, tiles),
             Operation::Scaled { values, scales } => self.scale(derived, values, scales),
+            Operation::Unpacked(packing) => self.unpack(packing),
+            Operation::Decoded(decoding) => self.decode(derived, decoding),
             Operation::WeightNorm {
                 gain,
                 direction,
