@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::folder::Folder;
+use super::torch::dtensor::Share;
 use crate::error::{Result, bail};
 use crate::io::Blob;
 use crate::key::Key;
@@ -19,6 +20,7 @@ pub struct Checkpoint {
     pub tensors: Vec<Stored>,
     /// The keys of the nested dicts, lists and modules that hold tensors.
     pub branches: Vec<String>,
+    pub subclasses: Vec<Subclass>,
     pub values: Values,
     /// Where the files beside the weights are.
     pub folder: Option<Arc<dyn Folder>>,
@@ -33,6 +35,14 @@ pub struct Stored {
     pub tensor: Tensor,
     /// Where torch had it, if the source says.
     pub device: Option<Arc<str>>,
+}
+
+/// A tensor subclass that wraps other tensors. Those lie under its key.
+pub struct Subclass {
+    pub key: String,
+    pub class: String,
+    /// For a `DTensor`.
+    pub share: Option<Result<Share>>,
 }
 
 /// The plain values beside the weights, which are worked out on request.

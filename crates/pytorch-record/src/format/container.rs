@@ -4,14 +4,23 @@ use std::sync::Arc;
 
 use super::checkpoint::{Checkpoint, Nesting};
 use super::sniff::{self, Content};
-use super::torch::{legacy, pt2, zipped};
+use super::torch::{legacy, package, pt2, zipped};
 use super::zip::Archive;
-use super::{safetensors, wrapper};
+use super::{npz, ranks, safetensors, wrapper};
 use crate::error::{Result, bail};
 use crate::io::Blob;
 
 pub fn open(file: &Blob) -> Result<Checkpoint> {
-    open_nested(file, Nesting::outermost(file, open_nested))
+    ranks::on_its_own(open_as_it_is(file)?)
+}
+
+/// Also where it is only one rank's part.
+pub fn open_as_it_is(file: &Blob) -> Result<Checkpoint> {
+    open_nested(file, outermost(file))
+}
+
+pub fn outermost(file: &Blob) -> Nesting {
+    Nesting::outermost(file, open_nested)
 }
 
 fn open_nested(file: &Blob, nesting: Nesting) -> Result<Checkpoint> {
@@ -38,8 +47,12 @@ fn open_zip(file: &Blob, nesting: Nesting) -> Result<Checkpoint> {
     if let Some(root) = archive.root_holding("archive_format") {
         return pt2::open(&archive, &root, nesting);
     }
+    if let Some(root) = archive.root_holding(package::MARK) {
+        return package::open(&archive, &root, nesting);
+    }
     match archive.root_holding("data.pkl") {
         Some(root) if zipped::is_at(&archive, &root) => zipped::open(&archive, &root, nesting),
+        _ if npz::is_npz(&archive) => npz::open(&archive),
         _ => wrapper::open_sole_member(Arc::new(archive), "zip", nesting),
     }
 }

@@ -8,7 +8,9 @@ pub mod folder;
 #[cfg(feature = "hub")]
 mod hub;
 pub mod modules;
+mod npz;
 pub mod pickle;
+mod ranks;
 mod safetensors;
 mod shards;
 pub mod sniff;

@@ -82,6 +82,7 @@ fn join(
         select(file, &mut shard)?;
         whole.tensors.append(&mut shard.tensors);
         check_tensor_count(whole.tensors.len())?;
+        whole.subclasses.append(&mut shard.subclasses);
         whole.files.append(&mut shard.files);
         whole.size += blob.len;
         whole.format = format!("{} in {}", shard.format, text::count(files.len(), "shard"));

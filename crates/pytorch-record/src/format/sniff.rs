@@ -17,6 +17,7 @@ pub enum Content {
 }
 
 const EXPORT: &str = "use the model's PyTorch or safetensors weights";
+pub const JOBLIB: &str = "load it with joblib in Python, and save its tensors with torch.save";
 const UNPACK: &str = "unpack it first";
 
 /// Signatures of what people mistake for checkpoints.
@@ -40,7 +41,18 @@ const OTHERS: &[(&[u8], &str, &str)] = &[
     (
         b"\x93NUMPY",
         "a NumPy .npy file",
-        "save the array with torch.save",
+        "save the array with numpy.savez or torch.save",
+    ),
+    (b"ZF0x", "a joblib dump", JOBLIB),
+    (
+        b"\x04\x22\x4d\x18",
+        "an LZ4 archive, as joblib may write",
+        UNPACK,
+    ),
+    (
+        b"\x5d\x00\x00",
+        "an LZMA archive, as joblib may write",
+        UNPACK,
     ),
     (
         b"NRUB",
@@ -115,6 +127,9 @@ fn refusal(head: &[u8], text: &str) -> crate::Error {
             0x12 | 0x1a | 0x22 | 0x28 | 0x32 | 0x3a | 0x42,
             ..,
         ] => ("an ONNX model", "import it with burn-onnx or candle-onnx"),
+        [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => {
+            ("a zlib stream, as a compressed joblib dump is", JOBLIB)
+        }
         _ if text.starts_with('<') => (
             "an HTML or XML web page",
             "the download failed, so check its address and login",

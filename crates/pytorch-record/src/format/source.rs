@@ -7,10 +7,11 @@ use std::sync::Arc;
 use super::checkpoint::Checkpoint;
 use super::folder::{self, Folder, LocalFolder, Subfolder, Weights, names};
 use super::sniff::{self, Content};
-use super::torch::dcp;
-use super::{container, shards};
+use super::torch::{dcp, unzipped};
+use super::{container, ranks, shards, wrapper};
 use crate::error::{Result, bail};
 use crate::io::{Blob, parent_folder};
+use crate::text;
 
 /// Where a checkpoint is.
 #[derive(Clone)]
@@ -66,6 +67,12 @@ fn open_path(path: &Path) -> Result<Checkpoint> {
     if path.is_dir() || (path.ends_with(names::DCP_METADATA) && path.exists()) {
         return open_folder(folder);
     }
+    if let Some((archive, member)) = split_at_archive(path) {
+        return open_inside(&Blob::open(archive, true)?, &member);
+    }
+    if path.ends_with(unzipped::PICKLE) && unzipped::is_in(&*folder) {
+        return open_unzipped(folder);
+    }
     let looks_like_a_repository = path.is_relative()
         && path.components().count() == 2
         && !names::has_weight_extension(&path.to_string_lossy());
@@ -76,10 +83,64 @@ fn open_path(path: &Path) -> Result<Checkpoint> {
             path.display()
         );
     }
-    open_file(&Blob::open(path, true)?, folder)
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    open_file(&Blob::open(path, true)?, &name, folder)
+}
+
+/// A path may go on past a file, as in `agent.zip/policy.pth`.
+fn split_at_archive(path: &Path) -> Option<(&Path, String)> {
+    let archive = path
+        .ancestors()
+        .skip(1)
+        .find(|ancestor| ancestor.exists())
+        .filter(|ancestor| ancestor.is_file())?;
+    let member = path
+        .strip_prefix(archive)
+        .ok()?
+        .iter()
+        .map(|part| part.to_string_lossy());
+    Some((archive, text::join(member, "/")))
+}
+
+/// A file or a folder inside an archive.
+fn open_inside(archive: &Blob, member: &str) -> Result<Checkpoint> {
+    let folder = wrapper::as_folder(archive, container::outermost(archive))?;
+    let names = folder.names()?;
+    let inner = if names.iter().any(|name| name == member) {
+        open_in(folder, member)?
+    } else if names
+        .iter()
+        .any(|name| name.starts_with(&format!("{member}/")))
+    {
+        open_folder(Arc::new(Subfolder::new(folder, member)))?
+    } else {
+        bail!(
+            Usage,
+            "the archive has no {member}, only: {}",
+            text::list(names)
+        );
+    };
+    Ok(Checkpoint {
+        files: archive.path().into_iter().map(Into::into).collect(),
+        ..inner
+    })
+}
+
+fn open_unzipped(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
+    ranks::on_its_own(unzipped::open(folder)?)
 }
 
 fn open_folder(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
+    let names = folder.names()?;
+    if !folder::has_standard_weights(&names) {
+        let of_ranks = dcp::open_without_collectives(&folder, &names).transpose();
+        if let Some(joined) = of_ranks.or_else(|| ranks::open_set(&folder, &names).transpose()) {
+            return joined;
+        }
+    }
+    if names.iter().any(|name| name == unzipped::PICKLE) && unzipped::is_in(&*folder) {
+        return open_unzipped(folder);
+    }
     match folder::choose(&*folder)? {
         Weights::File(path) => open_in(folder, &path),
         Weights::Shards(set) => {
@@ -96,22 +157,27 @@ fn open_folder(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
 
 /// Opens one file of a folder, whose neighbours are then the files beside the weights.
 fn open_in(folder: Arc<dyn Folder>, path: &str) -> Result<Checkpoint> {
+    if let Some((stem, member)) = path.split_once(".zip/").filter(|_| folder.is_remote()) {
+        return open_inside(&folder.open(&format!("{stem}.zip"), true)?, member);
+    }
     let folder = Arc::new(Subfolder::new(folder, names::folder_of(path)));
     let opened = match names::file_of(path) {
+        unzipped::PICKLE if unzipped::is_in(&*folder) => open_unzipped(folder),
         names::DCP_METADATA => dcp::open(folder),
         name => folder
             .open(name, true)
-            .and_then(|file| open_file(&file, folder)),
+            .and_then(|file| open_file(&file, name, folder)),
     };
     opened.map_err(|error| error.within(path))
 }
 
 /// Opens a checkpoint or a shard index that lies in `folder`.
-fn open_file(file: &Blob, folder: Arc<dyn Folder>) -> Result<Checkpoint> {
+fn open_file(file: &Blob, name: &str, folder: Arc<dyn Folder>) -> Result<Checkpoint> {
     let checkpoint = match sniff::identify(file)? {
         Content::Json => shards::open_index(file, &*folder, &container::open)?,
         _ => container::open(file)?,
     };
+    ranks::check_is_whole(&checkpoint, name, &*folder)?;
     Ok(Checkpoint {
         folder: Some(folder),
         ..checkpoint

@@ -19,8 +19,17 @@ use crate::{limits, text};
 
 struct Tar(BTreeMap<String, Blob>);
 
-pub fn open_gzip(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
-    let inner_nesting = nesting.deeper()?;
+/// The files of a zip or a tar.
+pub fn as_folder(blob: &Blob, nesting: Nesting) -> Result<Arc<dyn Folder>> {
+    match sniff::identify(blob)? {
+        Content::Zip => Ok(Arc::new(Archive::open(blob, nesting)?)),
+        Content::Tar => Ok(Arc::new(Tar::list(blob)?)),
+        Content::Gzip => as_folder(&inflate(blob, nesting)?, nesting.deeper()?),
+        _ => bail!(Usage, "the path goes on past a file that is no zip or tar"),
+    }
+}
+
+fn inflate(blob: &Blob, nesting: Nesting) -> Result<Blob> {
     let limit = limits::inflated(nesting.file_size);
     let decoder = MultiGzDecoder::new(BufReader::with_capacity(64 << 10, blob.cursor(0)));
     let inflated = Spool::new()?.fill_from(decoder.take(limit.saturating_add(1)), 0)?;
@@ -30,6 +39,12 @@ pub fn open_gzip(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
             blob.len,
         ));
     }
+    Ok(inflated)
+}
+
+pub fn open_gzip(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
+    let inner_nesting = nesting.deeper()?;
+    let inflated = inflate(blob, nesting)?;
     // A gzipped tar is one archive, not two.
     let inner = match sniff::identify(&inflated)? {
         Content::Tar => nesting.open(&inflated)?,
@@ -41,28 +56,35 @@ pub fn open_gzip(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
     })
 }
 
-pub fn open_tar(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
-    let mut archive = tar::Archive::new(blob.cursor(0));
-    let mut members = BTreeMap::new();
-    let unreadable = |error| {
-        error!(
-            Damaged,
-            "corrupt or truncated tar: {error}; download or copy the file again"
-        )
-    };
-    for entry in archive.entries_with_seek().map_err(unreadable)? {
-        let entry = entry.map_err(unreadable)?;
-        let name = String::from_utf8_lossy(&entry.path_bytes())
-            .trim_start_matches("./")
-            .to_owned();
-        if entry.header().entry_type().is_file() && !zip::is_litter(&name) {
-            members.insert(name, blob.slice(entry.raw_file_position(), entry.size())?);
+impl Tar {
+    fn list(blob: &Blob) -> Result<Self> {
+        let mut archive = tar::Archive::new(blob.cursor(0));
+        let mut members = BTreeMap::new();
+        let unreadable = |error| {
+            error!(
+                Damaged,
+                "corrupt or truncated tar: {error}; download or copy the file again"
+            )
+        };
+        for entry in archive.entries_with_seek().map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            let name = String::from_utf8_lossy(&entry.path_bytes())
+                .trim_start_matches("./")
+                .to_owned();
+            if entry.header().entry_type().is_file() && !zip::is_litter(&name) {
+                members.insert(name, blob.slice(entry.raw_file_position(), entry.size())?);
+            }
         }
+        // A tar ends in blocks of zeros. One that is cut between two members would pass for whole.
+        if archive.into_inner().stream_position().map_err(io_error)? >= blob.len {
+            return Err(truncated("the tar has no end marker"));
+        }
+        Ok(Self(members))
     }
-    // A tar ends in blocks of zeros. One that is cut between two members would pass for whole.
-    if archive.into_inner().stream_position().map_err(io_error)? >= blob.len {
-        return Err(truncated("the tar has no end marker"));
-    }
+}
+
+pub fn open_tar(blob: &Blob, nesting: Nesting) -> Result<Checkpoint> {
+    let Tar(members) = Tar::list(blob)?;
     match ["storages", "tensors", "pickle"].map(|name| members.get(name)) {
         [Some(storages), Some(tensors), Some(pickle)] => {
             old_tar::open(storages, tensors, pickle, nesting)
@@ -86,7 +108,7 @@ pub fn open_sole_member(
         ),
         ref several => bail!(
             Usage,
-            "the {kind} holds several checkpoints; unpack it and open one of them: {}",
+            "the {kind} holds several checkpoints; add one of them to the path: {}",
             text::list(several)
         ),
     };

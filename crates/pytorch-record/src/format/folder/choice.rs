@@ -57,16 +57,19 @@ enum Format {
     Other,
 }
 
+/// Whether `from_pretrained` would find weights among these files.
+pub fn has_standard_weights(names: &[String]) -> bool {
+    let is_standard = |name: &String| {
+        let model = names::model_name(&names::without_shard_number(name));
+        !name.contains('/')
+            && names::is_weights(name)
+            && (STANDARD_MODELS.contains(&model.as_str()) || name == DCP_METADATA)
+    };
+    names.iter().any(is_standard)
+}
+
 pub fn choose(folder: &dyn Folder) -> Result<Weights> {
     let names = folder.names()?;
-    if names.iter().any(|name| name == "data.pkl")
-        && names.iter().any(|name| name.starts_with("data/"))
-    {
-        bail!(
-            Unsupported,
-            "this is a checkpoint that was unzipped; open the original file, or zip the folder again"
-        );
-    }
     if let Some(named) = named_by_config(folder, &names).map_err(|error| error.within(CONFIG))? {
         return Ok(Weights::File(named));
     }

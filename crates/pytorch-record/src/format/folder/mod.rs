@@ -7,7 +7,7 @@ pub mod names;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-pub use choice::{Weights, choose};
+pub use choice::{Weights, choose, has_standard_weights};
 pub use local::{LocalFolder, is_in_hub_cache};
 
 use super::sniff;
@@ -44,6 +44,11 @@ pub trait Folder: Send + Sync {
     /// Whether [`names`](Self::names) are all that there are.
     fn is_whole(&self) -> bool {
         true
+    }
+
+    /// Whether opening a file may take a download.
+    fn is_remote(&self) -> bool {
+        false
     }
 
     /// Fails if a link leads from `name` out of the folder.
@@ -138,6 +143,10 @@ impl Folder for Subfolder {
 
     fn is_whole(&self) -> bool {
         self.parent.is_whole()
+    }
+
+    fn is_remote(&self) -> bool {
+        self.parent.is_remote()
     }
 
     fn check_links(&self, name: &str) -> Result<()> {

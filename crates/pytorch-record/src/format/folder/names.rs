@@ -22,8 +22,10 @@ const WEIGHT_EXTENSIONS: [&str; 9] = [
     "pkl",
     "tar",
 ];
-const NOT_WEIGHTS: [&str; 8] = [
+const NOT_WEIGHTS: [&str; 10] = [
     "training_args",
+    "optim_",
+    "extra_state",
     "optimizer",
     "scheduler",
     "rng_state",
@@ -69,6 +71,12 @@ pub fn is_shard(path: &str) -> bool {
     path.contains("-of-") && SHARD.is_match(file_of(path))
 }
 
+pub fn without_shard_number(name: &str) -> String {
+    SHARD.captures(name).map_or(name.into(), |parts| {
+        [parts["start"].trim_end_matches(['-', '_']), &parts["end"]].concat()
+    })
+}
+
 pub fn is_training_state(path: &str) -> bool {
     NOT_WEIGHTS
         .iter()
@@ -106,12 +114,7 @@ impl ShardSet {
             let [number, total] =
                 ["number", "total"].map(|name| parts[name].parse().expect("nine digits at most"));
             let folder_prefix = &path[..path.len() - file.len()];
-            let joined_path = [
-                folder_prefix,
-                parts["start"].trim_end_matches(['-', '_']),
-                &parts["end"],
-            ]
-            .concat();
+            let joined_path = folder_prefix.to_owned() + &without_shard_number(file);
             let set = sets
                 .entry((joined_path.clone(), total))
                 .or_insert_with(|| Self {

@@ -175,6 +175,10 @@ impl Folder for Repository {
         })
     }
 
+    fn is_remote(&self) -> bool {
+        true
+    }
+
     fn is_whole(&self) -> bool {
         self.is_listed
     }

@@ -383,6 +383,14 @@ impl Machine<'_> {
             return Err(corrupt("a global's name is too long"));
         }
         let joined = [self.stream.slice(module), b".", self.stream.slice(name)].concat();
+        // Raw bytes follow it, which are no opcodes.
+        if joined.ends_with(b"joblib.numpy_pickle.NumpyArrayWrapper") {
+            return Err(error!(
+                Unsupported,
+                "a joblib dump, not PyTorch weights; {}",
+                crate::format::sniff::JOBLIB
+            ));
+        }
         Ok(Object::Global(String::from_utf8_lossy(&joined).into()))
     }
 

@@ -37,6 +37,8 @@ pub enum Kind {
     /// Any other object. Objects refer to each other freely, so each is entered by its first
     /// path only.
     Instance,
+    /// A tensor that wraps others.
+    Subclass(Value),
 }
 
 #[derive(Clone, Copy)]
@@ -116,6 +118,9 @@ impl<'a> Explorer<'a> {
         let pickle = self.pickle;
         let dict = names::wrapped_attributes(pickle, value).unwrap_or(value);
         let mut contents = Contents::default();
+        if dict != value {
+            contents.kind = Kind::Subclass(value);
+        }
         if let Some(items) = self.items(Some(dict))? {
             contents.usual = items;
         } else if let Some(elements) = self.elements(value) {

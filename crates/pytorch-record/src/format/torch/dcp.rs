@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use regex::Regex;
 
 use super::names;
 use super::stream::Records;
@@ -14,10 +15,11 @@ use crate::format::container;
 use crate::format::folder::Folder;
 use crate::format::folder::names::DCP_METADATA;
 use crate::format::pickle::{Pickle, Value};
+use crate::format::ranks::Numbered;
 use crate::io::Blob;
 use crate::key::Key;
 use crate::tensor::layout::{Block, check_shape};
-use crate::tensor::{Dims, Tensor, Tile, covers_once};
+use crate::tensor::{DType, Dims, Tensor, Tile, covers_once};
 use crate::{limits, text};
 
 /// The bytes of each chunk.
@@ -30,56 +32,171 @@ struct ChunkId {
     corner: Option<Dims>,
 }
 
+/// A tensor as all metadata files together describe it.
+struct Described {
+    dtype: DType,
+    shape: Dims,
+    /// Of replicas, only the first.
+    tiles: Vec<Tile>,
+    corners: HashSet<Dims>,
+}
+
+#[derive(Default)]
+struct Gathered {
+    tensors: Vec<(String, Described)>,
+    positions: HashMap<String, usize>,
+    others: Vec<(String, Blob)>,
+    branches: BTreeSet<String>,
+    data_files: Vec<Blob>,
+}
+
 pub fn open(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
-    let metadata = folder.open(DCP_METADATA, false)?;
-    let pickle = Records::new(&metadata).pickle()?;
-    let section = |name| {
-        pickle
-            .attribute(pickle.root, name)
-            .and_then(|dict| pickle.items(dict))
+    open_with(folder, &[DCP_METADATA])
+}
+
+/// Without collectives, each rank writes a metadata file that lists only its own chunks.
+pub fn open_without_collectives(
+    folder: &Arc<dyn Folder>,
+    names: &[String],
+) -> Result<Option<Checkpoint>> {
+    static METADATA: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^__(?<rank>[0-9]+)\.metadata$").expect("a valid pattern"));
+    static DATA: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"^__(?<rank>[0-9]+)_0\.distcp$").expect("a valid pattern"));
+    let Some(set) = Numbered::gather(names, &METADATA).pop() else {
+        return Ok(None);
     };
-    let (items, places) = section("state_dict_metadata")
-        .zip(section("storage_data"))
-        .ok_or_else(corrupt)?;
-    check_tensor_count(items.len())?;
-    let (mut chunks, files) = locate_chunks(&pickle, &places, &*folder)?;
-    let format = format!(
-        "distributed checkpoint in {}",
-        text::count(files.len(), "file")
-    );
-    let mut checkpoint = Checkpoint {
-        format,
-        size: files.iter().map(|file| file.len).sum(),
-        files: files
-            .iter()
-            .chain([&metadata])
-            .filter_map(Blob::path)
-            .map(Into::into)
-            .collect(),
-        folder: Some(folder),
-        ..Checkpoint::default()
-    };
-    let mut others = Vec::new();
-    for &(key, item) in &*items {
-        let key = pickle.text(key).ok_or_else(corrupt)?;
-        if pickle.attribute(item, "chunks").is_some() {
-            let tensor =
-                assemble(&pickle, &key, item, &mut chunks).map_err(|error| error.within(&key))?;
-            checkpoint.tensors.push(Stored {
-                key: key.into(),
-                tensor,
-                device: None,
-            });
-        } else if let Some(blob) = chunks.remove(&ChunkId {
-            key: key.to_string(),
-            corner: None,
-        }) {
-            others.push((key.into(), blob));
-        }
+    set.check_complete(
+        Numbered::gather(names, &DATA)
+            .pop()
+            .map_or(0, |data| data.0.len()),
+    )?;
+    open_with(folder.clone(), &Vec::from_iter(set.0.into_values())).map(Some)
+}
+
+fn open_with(folder: Arc<dyn Folder>, metadata: &[&str]) -> Result<Checkpoint> {
+    let (mut gathered, mut files) = (Gathered::default(), Vec::new());
+    for name in metadata {
+        let file = folder.open(name, false)?;
+        gathered.add(&Records::new(&file).pickle()?, &*folder)?;
+        files.extend(file.path().map(Into::into));
     }
-    checkpoint.values = Values::Saved(others);
-    checkpoint.branches = branches(&pickle, &section("planner_data").unwrap_or_default());
-    Ok(checkpoint)
+    let Gathered {
+        tensors,
+        others,
+        branches,
+        data_files,
+        ..
+    } = gathered;
+    files.extend(data_files.iter().filter_map(Blob::path).map(Into::into));
+    let gap = match metadata {
+        [DCP_METADATA] => "as when a rank's save did not finish".into(),
+        _ => format!(
+            "so the files of rank {} and any later ones are missing",
+            metadata.len()
+        ),
+    };
+    let stored = |(key, described): (String, Described)| Stored {
+        key: key.into(),
+        tensor: described.assembled(&gap),
+        device: None,
+    };
+    Ok(Checkpoint {
+        format: format!(
+            "distributed checkpoint in {}",
+            text::count(data_files.len(), "file")
+        ),
+        size: data_files.iter().map(|file| file.len).sum(),
+        tensors: tensors.into_iter().map(stored).collect(),
+        branches: branches.into_iter().collect(),
+        values: Values::Saved(others),
+        folder: Some(folder),
+        files,
+        ..Checkpoint::default()
+    })
+}
+
+impl Gathered {
+    fn add(&mut self, pickle: &Pickle, folder: &dyn Folder) -> Result<()> {
+        let section = |name| {
+            pickle
+                .attribute(pickle.root, name)
+                .and_then(|dict| pickle.items(dict))
+        };
+        let (items, places) = section("state_dict_metadata")
+            .zip(section("storage_data"))
+            .ok_or_else(corrupt)?;
+        check_tensor_count(items.len())?;
+        let (mut chunks, mut files) =
+            locate_chunks(pickle, &places, folder, self.data_files.len())?;
+        self.data_files.append(&mut files);
+        for &(key, item) in &*items {
+            let key = pickle.text(key).ok_or_else(corrupt)?.into_owned();
+            let known = self.positions.get(&key).copied();
+            if pickle.attribute(item, "chunks").is_some() {
+                let described = describe(pickle, &key, item, &mut chunks)
+                    .map_err(|error| error.within(&key))?;
+                match known.and_then(|position| self.tensors.get_mut(position)) {
+                    Some((_, earlier)) => {
+                        earlier.add(described).map_err(|error| error.within(&key))?
+                    }
+                    None => {
+                        self.positions.insert(key.clone(), self.tensors.len());
+                        self.tensors.push((key, described));
+                    }
+                }
+            } else if let Some(blob) = chunks
+                .remove(&ChunkId {
+                    key: key.clone(),
+                    corner: None,
+                })
+                .filter(|_| known.is_none())
+            {
+                self.positions.insert(key.clone(), usize::MAX);
+                self.others.push((key, blob));
+            }
+        }
+        self.branches.extend(branches(
+            pickle,
+            &section("planner_data").unwrap_or_default(),
+        ));
+        check_tensor_count(self.tensors.len())
+    }
+}
+
+impl Described {
+    fn add(&mut self, other: Self) -> Result<()> {
+        if (other.dtype, &other.shape) != (self.dtype, &self.shape) {
+            bail!(
+                Damaged,
+                "the ranks disagree on its shape or dtype, so their files are not from one save"
+            );
+        }
+        self.tiles.extend(
+            other
+                .tiles
+                .into_iter()
+                .filter(|tile| self.corners.insert(tile.place.corner.clone())),
+        );
+        Ok(())
+    }
+
+    fn assembled(self, cause_of_gaps: &str) -> Tensor {
+        let Self {
+            dtype,
+            shape,
+            tiles,
+            ..
+        } = self;
+        if !covers_once(&shape, &tiles) {
+            let error = error!(
+                Damaged,
+                "its chunks overlap or leave gaps in {shape:?}, {cause_of_gaps}"
+            );
+            return Tensor::unreadable(dtype, &shape, error);
+        }
+        Tensor::tiled(dtype, &shape, tiles)
+    }
 }
 
 fn corrupt() -> Error {
@@ -94,6 +211,7 @@ fn locate_chunks(
     pickle: &Pickle,
     places: &[(Value, Value)],
     folder: &dyn Folder,
+    already_open: usize,
 ) -> Result<(Chunks, Vec<Blob>)> {
     let (mut chunks, mut files) = (Chunks::default(), HashMap::<Cow<'_, str>, Blob>::default());
     for &(index, place) in places {
@@ -123,7 +241,7 @@ fn locate_chunks(
         if !files.contains_key(&file) {
             files.insert(
                 file.clone(),
-                folder.open_named(&file, files.len() < limits::OPEN_FILES)?,
+                folder.open_named(&file, already_open + files.len() < limits::OPEN_FILES)?,
             );
         }
         let blob = files[&file]
@@ -138,7 +256,7 @@ fn locate_chunks(
     Ok((chunks, files.into_values().collect()))
 }
 
-fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Result<Tensor> {
+fn describe(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Result<Described> {
     let dims = |object, name| {
         pickle
             .attribute(object, name)
@@ -189,14 +307,13 @@ fn assemble(pickle: &Pickle, key: &str, item: Value, chunks: &mut Chunks) -> Res
             tensor,
         });
     }
-    if !covers_once(&shape, &tiles) {
-        let error = error!(
-            Damaged,
-            "its chunks overlap or leave gaps in {shape:?}, as when a rank's save did not finish"
-        );
-        return Ok(Tensor::unreadable(dtype, &shape, error));
-    }
-    Ok(Tensor::tiled(dtype, &shape, tiles))
+    let corners = tiles.iter().map(|tile| tile.place.corner.clone()).collect();
+    Ok(Described {
+        dtype,
+        shape,
+        tiles,
+        corners,
+    })
 }
 
 /// A chunk is a whole `torch.save` file. It is opened only if it is needed, so a rank leaves other

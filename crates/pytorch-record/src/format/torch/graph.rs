@@ -70,7 +70,9 @@ impl Graph {
             objects: Vec::new(),
             node_of_object: HashMap::default(),
         };
-        let root_name = if rebuilder.is_tensor(pickle.root) {
+        let root_name = if rebuilder.is_tensor(pickle.root)
+            || super::dtensor::is_dtensor(pickle, pickle.root)
+        {
             Stored::ROOT
         } else {
             ""

@@ -2,15 +2,18 @@
 
 mod contents;
 pub mod dcp;
+pub mod dtensor;
 mod graph;
 pub mod labels;
 pub mod legacy;
-mod names;
+pub mod names;
 pub mod numpy;
 pub mod old_tar;
+pub mod package;
 pub mod pt2;
 pub mod rebuild;
 mod script;
 mod stream;
+pub mod unzipped;
 mod walk;
 pub mod zipped;

@@ -121,17 +121,31 @@ pub fn tensor_state(pickle: &Pickle, tensor: Value) -> Option<Value> {
     has_state.then_some(state)
 }
 
-/// The attributes of a tensor subclass that wraps other tensors and has no values itself.
-pub fn wrapped_attributes(pickle: &Pickle, mut value: Value) -> Option<Value> {
-    const MOST_SEARCHED: usize = 64;
+/// The function, class, arguments and state that make a subclass, which may be a parameter.
+fn subclass_call(pickle: &Pickle, mut value: Value) -> Option<[Value; 4]> {
     if let (name, [inner, ..]) = pickle.call(value)?
         && rebuild_function(name)?.starts_with("parameter")
     {
         value = *inner;
     }
-    let (_, &[function, _, _, state]) = pickle.call(value)? else {
-        return None;
-    };
+    pickle.call(value)?.1.try_into().ok()
+}
+
+pub fn subclass(pickle: &Pickle, value: Value) -> Option<&str> {
+    let [_, class, ..] = subclass_call(pickle, value)?;
+    pickle.global(class)
+}
+
+/// The shape of a subclass that wraps other tensors.
+pub fn wrapper_shape(pickle: &Pickle, value: Value) -> Option<Dims> {
+    let [_, _, arguments, _] = subclass_call(pickle, value)?;
+    dims(pickle, *pickle.sequence(arguments)?.get(2)?)
+}
+
+/// The attributes of a tensor subclass that wraps other tensors and has no values itself.
+pub fn wrapped_attributes(pickle: &Pickle, value: Value) -> Option<Value> {
+    const MOST_SEARCHED: usize = 64;
+    let [function, _, _, state] = subclass_call(pickle, value)?;
     if rebuild_function(pickle.global(function)?)? != "wrapper_subclass" {
         return None;
     }

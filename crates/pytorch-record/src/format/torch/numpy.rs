@@ -12,10 +12,15 @@ use crate::tensor::{DType, Dims, Tensor};
 /// A numeric or boolean array.
 pub struct Array {
     pub data: Value,
+    elements: Elements,
+}
+
+/// How an array lies in its bytes.
+pub struct Elements {
     dtype: DType,
     is_big_endian: bool,
     /// The shape of the data in C order, and the permutation that gives the array.
-    stored_shape: Dims,
+    pub stored_shape: Dims,
     order: Dims,
 }
 
@@ -30,7 +35,9 @@ fn function(global: &str) -> Option<&str> {
 pub fn scalar(pickle: &Pickle, value: Value) -> Option<Tensor> {
     let (dtype, data) = scalar_parts(pickle, value)?;
     let array = Array::new(pickle, data, dtype, Dims::new(), false)?;
-    let bytes = pickle.binary_head(data, array.dtype.size())?.into_owned();
+    let bytes = pickle
+        .binary_head(data, array.elements.dtype.size())?
+        .into_owned();
     array.tensor(Blob::memory(Arc::new(bytes))).ok()
 }
 
@@ -99,9 +106,13 @@ impl Array {
                     .first()
                     .filter(|_| pickle.is_text(order, "K"))
                     .and_then(|&axes| dims(pickle, axes));
+                let order = axes.unwrap_or(array.elements.order);
                 Some(Self {
-                    order: axes.unwrap_or(array.order),
-                    ..array
+                    data,
+                    elements: Elements {
+                        order,
+                        ..array.elements
+                    },
                 })
             }
             _ => None,
@@ -112,40 +123,68 @@ impl Array {
         pickle: &Pickle,
         data: Value,
         dtype: Value,
-        mut stored_shape: Dims,
+        shape: Dims,
         is_fortran: bool,
     ) -> Option<Self> {
         let code = pickle.string(*pickle.call(dtype)?.1.first()?)?;
         let is_big_endian = pickle.is_text(*pickle.sequence(pickle.state(dtype)?)?.get(1)?, ">");
-        let dtype = match code {
-            b"b1" => DType::Bool,
-            b"f2" => DType::F16,
-            b"f4" => DType::F32,
-            b"f8" => DType::F64,
-            b"c8" => DType::C64,
-            b"c16" => DType::C128,
-            [kind @ (b'i' | b'u'), bytes @ (b'1' | b'2' | b'4' | b'8')] => {
-                format!("{}{}", char::from(*kind), 8 * (bytes - b'0'))
-                    .parse()
-                    .ok()?
-            }
-            _ => return None,
-        };
+        Some(Self {
+            data,
+            elements: Elements::new(dtype_of(code)?, is_big_endian, shape, is_fortran),
+        })
+    }
+
+    pub fn tensor(&self, data: Blob) -> Result<Tensor> {
+        let Elements {
+            dtype,
+            stored_shape,
+            ..
+        } = &self.elements;
+        self.elements
+            .arranged(Tensor::from_blob(data, *dtype, stored_shape)?)
+    }
+}
+
+/// From NumPy's kind and size in bytes, such as `f4`.
+pub fn dtype_of(code: &[u8]) -> Option<DType> {
+    match code {
+        b"b1" => Some(DType::Bool),
+        b"f2" => Some(DType::F16),
+        b"f4" => Some(DType::F32),
+        b"f8" => Some(DType::F64),
+        b"c8" => Some(DType::C64),
+        b"c16" => Some(DType::C128),
+        [kind @ (b'i' | b'u'), bytes @ (b'1' | b'2' | b'4' | b'8')] => {
+            format!("{}{}", char::from(*kind), 8 * (bytes - b'0'))
+                .parse()
+                .ok()
+        }
+        _ => None,
+    }
+}
+
+impl Elements {
+    pub fn new(
+        dtype: DType,
+        is_big_endian: bool,
+        mut stored_shape: Dims,
+        is_fortran: bool,
+    ) -> Self {
         let mut order: Dims = (0..stored_shape.len()).collect();
         if is_fortran {
             stored_shape.reverse();
             order.reverse();
         }
-        Some(Self {
-            data,
+        Self {
             dtype,
             is_big_endian,
             stored_shape,
             order,
-        })
+        }
     }
 
-    pub fn tensor(&self, data: Blob) -> Result<Tensor> {
+    /// The array, from its bytes under the stored shape.
+    pub fn arranged(&self, stored: Tensor) -> Result<Tensor> {
         if !crate::tensor::layout::is_permutation(&self.order, self.stored_shape.len()) {
             bail!(
                 Damaged,
@@ -153,12 +192,11 @@ impl Array {
                 self.order
             );
         }
-        let stored = Tensor::from_blob(data, self.dtype, &self.stored_shape)?;
-        Ok(if self.is_big_endian {
+        let native = if self.is_big_endian {
             stored.fixed_up(Fixup::SwapBytes)
         } else {
             stored
-        }
-        .permute(&self.order))
+        };
+        Ok(native.permute(&self.order))
     }
 }

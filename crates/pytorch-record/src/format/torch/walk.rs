@@ -11,8 +11,11 @@ use super::contents::{Explorer, Kind, Label};
 use super::graph::{Edge, Graph, Target};
 use super::rebuild::{Rebuilder, Rebuilt};
 use super::script::Classes;
+use super::{dtensor, names};
 use crate::error::{ErrorKind, Result, bail};
-use crate::format::checkpoint::{Checkpoint, Nesting, Stored, Values, check_tensor_count};
+use crate::format::checkpoint::{
+    Checkpoint, Nesting, Stored, Subclass, Values, check_tensor_count,
+};
 use crate::format::pickle::{Id, Value};
 use crate::key::Key;
 use crate::read::with_room;
@@ -76,7 +79,15 @@ pub fn name_tensors(
     let mut opened_files = HashSet::default();
     let mut collect = |checkpoint: &mut Checkpoint, key: &str, target| {
         match target {
-            Target::Node(_) => checkpoint.branches.push(key.into()),
+            Target::Node(node) => match graph.nodes[node as usize].kind {
+                Kind::Subclass(tensor) => checkpoint.subclasses.push(Subclass {
+                    key: key.into(),
+                    class: names::subclass(pickle, tensor).unwrap_or_default().into(),
+                    share: dtensor::is_dtensor(pickle, tensor)
+                        .then(|| dtensor::share(pickle, tensor)),
+                }),
+                _ => checkpoint.branches.push(key.into()),
+            },
             Target::Tensor(id) => {
                 let Rebuilt { tensor, device } = rebuilder
                     .tensor(Value::Object(id))
@@ -244,7 +255,7 @@ impl<'a> Walk<'a> {
                 continue;
             };
             if adds_segment {
-                if !frame.is_in_module {
+                if !frame.is_in_module || matches!(nodes[child as usize].kind, Kind::Subclass(_)) {
                     visit(&key, edge.target)?;
                 }
                 key.push('.');

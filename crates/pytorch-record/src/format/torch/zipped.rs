@@ -10,6 +10,8 @@ use crate::format::checkpoint::{Checkpoint, Nesting};
 use crate::format::pickle::Pickle;
 use crate::format::zip::Archive;
 
+pub const BYTE_ORDER: &str = "byteorder";
+
 /// An ordinary zip may hold a file called `data.pkl` too.
 pub fn is_at(archive: &Archive, root: &str) -> bool {
     ["version", ".data/version", "data/0"]
@@ -36,16 +38,17 @@ pub fn open(archive: &Archive, root: &str, nesting: Nesting) -> Result<Checkpoin
 }
 
 pub fn is_big_endian(archive: &Archive, root: &str) -> Result<bool> {
-    let record = format!("{root}byteorder");
-    if !archive.holds(&record) {
-        return Ok(false);
-    }
-    match archive.read(&record)?.trim_ascii() {
+    let record = format!("{root}{BYTE_ORDER}");
+    Ok(archive.holds(&record) && says_big_endian(&archive.read(&record)?)?)
+}
+
+pub fn says_big_endian(record: &[u8]) -> Result<bool> {
+    match record.trim_ascii() {
         b"little" => Ok(false),
         b"big" => Ok(true),
         _ => bail!(
             Damaged,
-            "corrupt zip: {record} is neither `little` nor `big`"
+            "corrupt checkpoint: its {BYTE_ORDER} is neither `little` nor `big`"
         ),
     }
 }
