@@ -65,7 +65,7 @@ pub enum Command {
         /// NAME.safetensors, NAME.pt (.pth, .bin, .ckpt) or FOLDER/; an old one stays whole unless the
         /// conversion succeeds
         out: PathBuf,
-        /// Cast floats to f16, bf16, f32 or f64, applying FP8 scales
+        /// Cast floats to f16, bf16, f32 or f64, and dequantize
         #[arg(long)]
         dtype: Option<DType>,
         /// Cut a folder's weights into shards of this size [default: 5000000000]

@@ -47,7 +47,7 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
             let inspection = PyTorchFileRecorder::load(
                 progress
                     .watch(source.load_args(matches))
-                    .with_fp8_as_stored(),
+                    .with_quantized_as_stored(),
             )?
             .inspect(stats)?;
             drop(progress);
@@ -58,7 +58,12 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
             key_regex,
             limit,
         } => {
-            let record = PyTorchFileRecorder::load(source.load_args(matches).with_fp8_as_stored())?;
+            let args = source.load_args(matches);
+            let mut record = PyTorchFileRecorder::load(args.clone().with_fp8_as_stored())?;
+            // The key may be that of a part, such as a scale.
+            if record.tensors_matching(&key_regex).is_err() {
+                record = PyTorchFileRecorder::load(args.with_quantized_as_stored())?;
+            }
             let printer = limit.into_iter().fold(
                 Printer::new().with_output(Output::stdout()),
                 Printer::with_limit,
@@ -78,7 +83,7 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
             let args = progress.watch(source.load_args(matches));
             let record = PyTorchFileRecorder::load(match dtype {
                 Some(dtype) => args.with_float_dtype(dtype),
-                None => args.with_fp8_as_stored(),
+                None => args.with_quantized_as_stored(),
             })?;
             signals::stop_gracefully();
             let args = SaveArgs::new(out);

@@ -9,7 +9,7 @@ use crate::format::Location;
 use crate::read::Progress;
 use crate::report::page::Output;
 use crate::rewrite::parametrization::Parametrization;
-use crate::rewrite::{Action, Edit, Pairing, Rule, Statement, Transform};
+use crate::rewrite::{Action, AsStored, Edit, Pairing, Rule, Statement, Transform};
 use crate::tensor::DType;
 
 /// A source, and the rules that turn its keys and tensors into the model's.
@@ -27,7 +27,7 @@ pub struct LoadArgs {
     pub(crate) adapter: Option<Location>,
     pub(crate) adapter_renames: Vec<Rule>,
 
-    pub(crate) keeps_fp8: bool,
+    pub(crate) as_stored: AsStored,
     pub(crate) options: Options,
 }
 
@@ -66,7 +66,7 @@ impl LoadArgs {
             adapter: None,
             adapter_renames: Vec::new(),
 
-            keeps_fp8: false,
+            as_stored: AsStored::None,
             options: Options::default(),
         }
     }
@@ -114,11 +114,20 @@ impl LoadArgs {
         self
     }
 
-    /// Leaves FP8 weights and their scales as the separate tensors that the file holds. Casting
+    /// Leaves quantized weights as the codes, scales and other tensors that the file holds, for kernels
+    /// of your own.
+    pub fn with_quantized_as_stored(self) -> Self {
+        Self {
+            as_stored: AsStored::All,
+            ..self
+        }
+    }
+
+    /// Leaves only FP8 weights and their scales as the separate tensors that the file holds. Casting
     /// such weights is then an error.
     pub fn with_fp8_as_stored(self) -> Self {
         Self {
-            keeps_fp8: true,
+            as_stored: AsStored::Fp8,
             ..self
         }
     }

@@ -148,7 +148,7 @@ fn fp8_weights_take_their_scales() {
     assert!(
         print.lines().any(|row| row.starts_with("rows.weight_scale")
             && row.contains("rows.weight ")
-            && row.ends_with("FP8 scale")),
+            && row.ends_with("FP8")),
         "{print}"
     );
 

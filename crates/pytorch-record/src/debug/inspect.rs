@@ -12,7 +12,7 @@ use crate::key::Key;
 use crate::opened::{Opened, RecordTensor};
 use crate::read::stats::Stats;
 use crate::report::page::{Cell, Page, Render, display_as_page};
-use crate::rewrite::Entry;
+use crate::rewrite::{Entry, Scheme};
 use crate::tensor::{Tensor, TensorInfo};
 use crate::text;
 
@@ -61,6 +61,9 @@ pub struct Inspected {
     /// The first key of the very same tensor, as for tied weights.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias_of: Option<String>,
+    /// The scheme of a quantized weight, whether it is decoded or these are its codes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quantization: Option<&'static str>,
     /// A summary of its values, if one was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stats: Option<Stats>,
@@ -93,6 +96,7 @@ impl Inspection {
                 tensor: tensor.entry.tensor.info(tensor.key()),
                 device: tensor.device().map(String::from),
                 alias_of: alias_of(tensor.entry),
+                quantization: tensor.entry.scheme().map(Scheme::name),
                 stats: if problem.is_none() {
                     summaries.next()
                 } else {
@@ -198,6 +202,17 @@ impl Render for Inspection {
             "{tensors}, {parameters}, {}",
             text::byte_size(self.bytes)
         )));
+        let schemes = self
+            .tensors
+            .iter()
+            .filter_map(|inspected| inspected.quantization);
+        for weights in text::group_by(schemes, |scheme| *scheme) {
+            page.line(format!(
+                "quantized as {}: {}",
+                weights[0],
+                text::count(weights.len(), "weight")
+            ));
+        }
         for keys in &self.shared_storages {
             page.line(format!("one storage: {}", keys.join(", ")));
         }

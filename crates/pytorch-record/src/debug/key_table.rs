@@ -29,8 +29,10 @@ pub struct Outcome {
     pub tensor: Option<TensorInfo>,
     /// The rules that changed it, counted from 1.
     pub rules: Vec<usize>,
-    /// Whether an FP8 scale was applied.
+    /// Whether it was dequantized, or went with a weight that was.
     pub is_scaled: bool,
+    /// The scheme that it was decoded from, such as `GPTQ`.
+    pub scheme: Option<&'static str>,
     /// Whether a LoRA adapter was merged.
     pub is_adapted: bool,
 }
@@ -182,12 +184,16 @@ impl Outcome {
             tensor: removed_by.is_none().then(|| entry.tensor.info(&entry.key)),
             rules: Vec::new(),
             is_scaled: false,
+            scheme: None,
             is_adapted: false,
         };
         for step in entry.steps.iter().copied().chain(removed_by) {
             match step {
                 Step::Rule(position) => outcome.rules.push(position as usize + 1),
-                Step::Scale => outcome.is_scaled = true,
+                Step::Decoded(scheme) => {
+                    (outcome.is_scaled, outcome.scheme) = (true, Some(scheme.name()))
+                }
+                Step::Spent => outcome.is_scaled = true,
                 Step::Lora => outcome.is_adapted = true,
             }
         }
@@ -202,7 +208,7 @@ impl Outcome {
             several => Some(format!("rules {}", text::join(several, ", "))),
         };
         let causes = [
-            self.is_scaled.then_some("FP8 scale"),
+            self.scheme.or(self.is_scaled.then_some("dequantizing")),
             self.is_adapted.then_some("LoRA"),
             rules.as_deref(),
         ];

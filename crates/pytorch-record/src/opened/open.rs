@@ -7,7 +7,9 @@ use crate::args::{LoadArgs, RuleSource};
 use crate::error::{Error, Result, bail};
 use crate::format::{Checkpoint, Location};
 use crate::key::Key;
-use crate::rewrite::{Adapter, Compiled, Fp8, Rewriter, Rule, RulesFile, Unplaced, rust_string};
+use crate::rewrite::{
+    Adapter, Compiled, Quantization, Rewriter, Rule, RulesFile, Unplaced, rust_string,
+};
 use crate::suggest;
 use crate::write::Inputs;
 
@@ -42,7 +44,7 @@ pub fn open(args: LoadArgs) -> Result<Attempt> {
         source: std::mem::take(&mut checkpoint.files),
         others: Vec::new(),
     };
-    let fp8 = Fp8::new(&checkpoint, args.keeps_fp8);
+    let quantization = Quantization::new(&checkpoint, args.as_stored);
     let adapter = match &args.adapter {
         Some(location) => {
             let attached = attach(location, args.adapter_renames, &mut checkpoint, &mut inputs);
@@ -59,7 +61,7 @@ pub fn open(args: LoadArgs) -> Result<Attempt> {
         stored: checkpoint.tensors,
         branches: checkpoint.branches,
         prefix: Key(top_level_key.unwrap_or_default().trim_end_matches('.')).as_prefix(),
-        fp8: Some(fp8),
+        quantization: Some(quantization),
         adapter,
         rules: compiled.clone().unwrap_or_default(),
         ..Rewriter::default()

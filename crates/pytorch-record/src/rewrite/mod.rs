@@ -1,13 +1,13 @@
-//! From a source's tensors to a table of keys, in ordered passes: FP8 scales, a LoRA adapter, and
+//! From a source's tensors to a table of keys, in ordered passes: dequantization, a LoRA adapter, and
 //! the rules. Everything here works on names and descriptions, and reads no weights.
 
 pub mod cover;
 mod file;
-mod fp8;
 pub mod history;
 mod lora;
 pub mod parametrization;
 mod pattern;
+mod quantized;
 mod rule;
 mod table;
 pub mod ties;
@@ -15,9 +15,9 @@ pub mod ties;
 use std::sync::OnceLock;
 
 pub use file::RulesFile;
-pub use fp8::Fp8;
 pub use lora::{Adapter, Unplaced};
 pub use pattern::{compile_regex, escape_pattern, escape_replacement};
+pub use quantized::{AsStored, Quantization, Scheme};
 pub use rule::{Action, Compiled, Edit, INDEX, Rule, Statement, Transform, cut, rust_string};
 pub use table::{Entry, Pairing, Step, Table};
 
@@ -37,7 +37,7 @@ pub struct Rewriter {
     pub is_from_burn: bool,
     /// The top-level key with its dot, or nothing.
     pub prefix: String,
-    pub fp8: Option<Fp8>,
+    pub quantization: Option<Quantization>,
     pub adapter: Option<Adapter>,
     pub rules: Vec<Compiled>,
     /// The source's own tensors in the order of their keys.
@@ -99,10 +99,21 @@ impl Rewriter {
 
     /// Runs every pass. After an error, the table shows how far that got.
     pub fn run(&self, table: &mut Table) -> Result<()> {
-        if let Some(fp8) = &self.fp8 {
-            fp8.apply(table);
+        if let Some(quantization) = &self.quantization {
+            quantization.apply(&self.stored, table);
         }
         if let Some(adapter) = &self.adapter {
+            let packed = table
+                .entries
+                .iter()
+                .filter(|entry| !entry.tensor.dtype.is_float8())
+                .find_map(|entry| entry.marks.stored_as);
+            if let Some(scheme) = packed {
+                bail!(
+                    Usage,
+                    "an adapter cannot be merged into {scheme} weights that are kept as stored; set a float dtype (--dtype)"
+                );
+            }
             adapter.merge(&self.stored, table)?;
         }
         self.apply(&self.rules, table)

@@ -6,6 +6,7 @@ use foldhash::{HashMap, HashMapExt};
 use regex::Regex;
 use smallvec::{SmallVec, smallvec};
 
+use super::Scheme;
 use super::history::History;
 use crate::error::{Error, Result, bail, error};
 use crate::format::{Stored, check_tensor_count};
@@ -46,7 +47,9 @@ pub struct Removed {
 pub enum Step {
     /// A rule, by its position.
     Rule(u32),
-    Scale,
+    Decoded(Scheme),
+    /// It went with a quantized weight, and is not needed for the dense one.
+    Spent,
     Lora,
 }
 
@@ -58,7 +61,9 @@ pub struct Marks {
     /// The order that a rotary rule has put its rows in.
     pub rotary: Option<Pairing>,
     pub has_fixed_dtype: bool,
-    /// FP8 that is kept as stored although it has a scale.
+    /// The codes of a quantized weight that is kept as stored.
+    pub stored_as: Option<Scheme>,
+    /// Such codes that are floats.
     pub lacks_scale: bool,
 }
 
@@ -203,6 +208,19 @@ impl Entry {
         self.origins[0]
     }
 
+    pub fn scheme(&self) -> Option<Scheme> {
+        let decoded = |step: &Step| {
+            if let Step::Decoded(scheme) = *step {
+                Some(scheme)
+            } else {
+                None
+            }
+        };
+        self.marks
+            .stored_as
+            .or_else(|| self.steps.iter().find_map(decoded))
+    }
+
     pub fn took(&mut self, step: Step) {
         if !self.steps.contains(&step) {
             self.steps.push(step);
@@ -214,7 +232,7 @@ impl Entry {
         if self.marks.lacks_scale && dtype != self.tensor.dtype {
             bail!(
                 Cast,
-                "these FP8 values mean nothing without their scale, which is kept apart; set a float dtype for the whole load (--dtype)"
+                "these quantized values mean nothing without their scale, which is kept apart; set a float dtype for the whole load (--dtype)"
             );
         }
         self.tensor.dtype.check_cast(dtype)

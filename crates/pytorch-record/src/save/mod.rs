@@ -93,7 +93,10 @@ fn write_beside(
 }
 
 fn is_dequantized(entry: &Entry) -> bool {
-    entry.steps.contains(&Step::Scale)
+    entry
+        .steps
+        .iter()
+        .any(|step| matches!(step, Step::Decoded(_)))
 }
 
 fn have_same_values(a: &Tensor, b: &Tensor) -> bool {

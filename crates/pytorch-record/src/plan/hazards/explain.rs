@@ -37,7 +37,7 @@ fn integers(table: &Table, plan: &Plan) -> Option<String> {
     };
     match QUANTIZATIONS.iter().find(|(marks, _)| has_any(marks)) {
         Some((_, method)) => Some(format!(
-            "These integers look like weights quantized with {method}. Load the unquantized model, or dequantize it in Python."
+            "These integers look like weights quantized with {method}. They are decoded if the whole model's folder is opened, and not as stored."
         )),
         None if plan.count(&[FaultKind::DType]) > 0 => Some(
             "Integers are not cast to floats unasked. If they are plain numbers, add a cast rule."

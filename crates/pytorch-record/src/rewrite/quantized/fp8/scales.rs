@@ -2,14 +2,13 @@
 
 use super::declaration::{Declaration, Extent};
 use crate::error::{Error, Result, bail, error};
-use crate::read::Reader;
+use crate::rewrite::quantized::layer::description;
 use crate::rewrite::table::Entry;
 use crate::tensor::expression::{Scales, block_grid};
 use crate::tensor::{DType, Dims, Tensor};
 
 /// Methods whose blocks are known to lie in row order.
 const METHODS_WITH_BLOCKS: [&str; 3] = ["fp8", "mxfp8", "compressed-tensors"];
-const LONGEST_DESCRIPTION: usize = 1 << 16;
 
 pub struct Encoding<'a> {
     pub weight: &'a Tensor,
@@ -47,12 +46,7 @@ impl Encoding<'_> {
             return Ok(None);
         };
         let invalid = || error!(Damaged, "{key} is not ComfyUI's description of a layer");
-        if tensor.dtype != DType::U8 || tensor.count() > LONGEST_DESCRIPTION {
-            return Err(invalid());
-        }
-        let json = Reader::read_serially(tensor, DType::U8)?;
-        let description: Description =
-            serde_json::from_slice(json.bytes()).map_err(|_| invalid())?;
+        let description: Description = description(tensor)?.ok_or_else(invalid)?;
         Ok(Some(description.format))
     }
 

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::error::{Result, bail};
-use crate::format::Folder;
 use crate::format::folder::names::CONFIG;
+use crate::rewrite::quantized::config::Config;
 
 #[derive(Default)]
 pub struct Declaration {
@@ -31,15 +31,7 @@ pub enum Extent {
 }
 
 #[derive(Deserialize)]
-struct Config {
-    quantization_config: Option<Quantization>,
-    compression_config: Option<Quantization>,
-    text_config: Option<Box<Config>>,
-}
-
-#[derive(Deserialize)]
 struct Quantization {
-    quant_method: Option<String>,
     weight_block_size: Option<[usize; 2]>,
     scale_fmt: Option<String>,
     format: Option<String>,
@@ -56,13 +48,11 @@ struct Weights {
 }
 
 impl Declaration {
-    pub fn read(folder: &dyn Folder) -> Result<Self> {
-        let Some(declared) = folder
-            .config::<Config>(CONFIG)?
-            .and_then(Config::quantization)
-        else {
+    pub fn of(config: &Config) -> Result<Self> {
+        let Some(method) = config.method.clone() else {
             return Ok(Self::default());
         };
+        let declared: Quantization = config.settings()?;
         if declared
             .transform_config
             .is_some_and(|transforms| !transforms.is_empty())
@@ -79,7 +69,6 @@ impl Declaration {
         for group in declared.config_groups.unwrap_or_default().values() {
             extents.extend(group_extent(group)?);
         }
-        let method = declared.quant_method.unwrap_or("fp8".into());
         if method == "fbgemm_fp8" {
             extents.push(Extent::Channel);
         }
@@ -93,15 +82,6 @@ impl Declaration {
             extents,
             has_exponent_scales,
         })
-    }
-}
-
-impl Config {
-    fn quantization(self) -> Option<Quantization> {
-        let of_text_model = || self.text_config?.quantization();
-        self.quantization_config
-            .or(self.compression_config)
-            .or_else(of_text_model)
     }
 }
 
