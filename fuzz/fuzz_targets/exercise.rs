@@ -1,4 +1,4 @@
-//! What both targets do with a source.
+//! What all targets do with a source.
 
 use pytorch_record::{LoadArgs, Output, Printer, PyTorchFileRecorder};
 
@@ -6,8 +6,8 @@ use pytorch_record::{LoadArgs, Output, Printer, PyTorchFileRecorder};
 const MOST_ELEMENTS: usize = 1 << 14;
 
 /// Opens, lists and reads. Errors are fine; panics, hangs and runaway memory are findings.
-pub fn exercise(source: Vec<u8>) {
-    let Ok(record) = PyTorchFileRecorder::load(LoadArgs::from_bytes(source)) else {
+pub fn exercise(source: LoadArgs) {
+    let Ok(record) = PyTorchFileRecorder::load(source) else {
         return;
     };
     let printer = Printer::new()

@@ -5,7 +5,7 @@
 mod exercise;
 
 libfuzzer_sys::fuzz_target!(|pickle: &[u8]| {
-    exercise::exercise(around_pickle(pickle));
+    exercise::exercise(pytorch_record::LoadArgs::from_bytes(around_pickle(pickle)));
 });
 
 /// A torch zip of any pickle and the storages `0` to `7`. Its CRCs are off, so that none stands in

@@ -5,5 +5,5 @@
 mod exercise;
 
 libfuzzer_sys::fuzz_target!(|source: &[u8]| {
-    exercise::exercise(source.into());
+    exercise::exercise(pytorch_record::LoadArgs::from_bytes(source.to_vec()));
 });

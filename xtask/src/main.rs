@@ -16,11 +16,12 @@ cargo xtask ports [NAME...]           generate crates from the exported fixtures
 cargo xtask ports --small|--real [NAME...]  the same for other architectures, or for models from the Hub (needs Python)
 cargo xtask ports --speed             after --real, time three of them beside the hand-written examples
 cargo xtask bench [FILTER]            time this library against its peers
+cargo xtask bench --quantized [NAME...]  time dequantization beside each format's library
 cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB
 cargo xtask bench --gpu [wgpu|stand-in] time loads onto a GPU, by default with CUDA, and check their values";
 
 /// Scripts of `xtask/python`, in the order that they depend on each other.
-const FIXTURE_GROUPS: [&str; 12] = [
+const FIXTURE_GROUPS: [&str; 15] = [
     "formats",
     "corners",
     "torchscript",
@@ -32,6 +33,9 @@ const FIXTURE_GROUPS: [&str; 12] = [
     "traces",
     "exports",
     "old_exports",
+    "quantized",
+    "ranks",
+    "containers",
     "ports",
 ];
 
@@ -63,6 +67,7 @@ fn main() -> ExitCode {
         ["ports", "--speed"] => ports::speed(),
         ["ports", "--real", names @ ..] => ports::of_architectures("real", names),
         ["ports", names @ ..] => ports::of_fixtures(names),
+        ["bench", "--quantized", names @ ..] => quantized(names),
         ["bench", "--scale"] => scale(),
         ["bench", "--gpu", arguments @ ..] => gpu::bench(arguments),
         ["bench", filter @ ..] => bench(filter),
@@ -81,6 +86,7 @@ fn gen_fixtures(groups: &[&str]) -> Result {
         let python = match *group {
             "torchscript" => python("python-1.13", "requirements-torchscript.txt"),
             "old_exports" => python("python-2.6", "requirements-old-exports.txt"),
+            "quantized" | "ranks" | "containers" => python_with_quantizers(),
             _ => current_python(),
         }?;
         println!("writing {group}");
@@ -148,6 +154,33 @@ fn scale() -> Result {
         binary,
         data,
     ]))
+}
+
+fn quantized(names: &[&str]) -> Result {
+    run(cargo().args([
+        "build",
+        "--release",
+        "--bin",
+        "pytorch-record",
+        "--bin",
+        "pytorch-record-bench",
+    ]))?;
+    let arguments = [
+        "release/pytorch-record-bench",
+        "release/pytorch-record",
+        "quantized",
+    ]
+    .map(|path| target().join(path));
+    let script = root().join("xtask/python/bench_quantized.py");
+    run(Command::new(python_with_quantizers()?)
+        .arg("-B")
+        .arg(script)
+        .args(arguments)
+        .args(names))
+}
+
+fn python_with_quantizers() -> Result<PathBuf> {
+    python("python-quantizers", "requirements-quantizers.txt")
 }
 
 fn current_python() -> Result<PathBuf> {

@@ -5,6 +5,7 @@
 
 mod cases;
 mod chart;
+mod dense;
 mod driver;
 mod loaders;
 mod models;
@@ -22,16 +23,21 @@ fn main() -> Result<()> {
                 cases::Loader::find(loader)?,
                 Path::new(data),
             )?;
-            println!(
-                "{} {}",
-                elapsed.as_secs_f64() * 1e3,
-                pytorch_record_bench::memory_megabytes("VmHWM")
-            );
+            report(elapsed);
             Ok(())
         }
+        ["dense", folder, into] => dense::load(folder, into).map(report),
         ["run", data, python, filter @ ..] => {
             driver::run(Path::new(data), Path::new(python), filter.first().copied())
         }
         _ => bail!("use `cargo xtask bench [FILTER]`"),
     }
+}
+
+fn report(elapsed: std::time::Duration) {
+    println!(
+        "{} {}",
+        elapsed.as_secs_f64() * 1e3,
+        pytorch_record_bench::memory_megabytes("VmHWM")
+    );
 }
