@@ -19,7 +19,9 @@ def upstream_ms(layer: Packed) -> float:
     """Its tensors are in memory already."""
     start = time.perf_counter()
     dense = [layer.dequantize() for _ in range(LAYERS)]
-    return (time.perf_counter() - start) * 1e3 if dense else 0
+    elapsed = time.perf_counter() - start
+    del dense  # Kept until now, as a model keeps its weights.
+    return elapsed * 1e3
 
 
 def check_values(command: str, folder: Path, layer: Packed) -> None:
@@ -31,9 +33,8 @@ def check_values(command: str, folder: Path, layer: Packed) -> None:
 
 
 def main(bench: str, command: str, data: str, *names: str) -> None:
-    print(
-        "| Format | To | Its library | Candle | Lead | Peak over the weights | Burn, f32 |\n|---|---|--:|--:|--:|--:|--:|"
-    )
+    print("| Format | To | Its library | Candle | Lead | Peak over the weights | Burn, f32 |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     for name in names or USUAL:
         folder, layer = Path(data) / name, USUAL[name](torch.randn(SHAPE))
         layer.write(folder, [str(number) for number in range(LAYERS)])

@@ -229,19 +229,26 @@ impl Context<'_> {
     }
 
     /// Fills `out` with the tensor's elements in C order, from position `start` on.
-    pub fn read(
+    pub fn read(self, tensor: &Tensor, start: usize, dtype: DType, out: &mut [u8]) -> Result<()> {
+        let count = out.len() / dtype.size();
+        self.read_overlapping(tensor, start, dtype, out, count)
+    }
+
+    /// The same, where other calls read these elements too. Only `own` of them count as done with.
+    fn read_overlapping(
         self,
         tensor: &Tensor,
         start: usize,
         dtype: DType,
         mut out: &mut [u8],
+        own: usize,
     ) -> Result<()> {
         let count = out.len() / dtype.size();
         if count == tensor.count() {
             return self.read_whole(tensor, dtype, out);
         }
         if !tensor.is_in_runs()
-            && let Some(copy) = self.reordered(tensor, dtype, count)?
+            && let Some(copy) = self.reordered(tensor, dtype, own)?
         {
             return self.read(&copy, start, dtype, out);
         }

@@ -47,8 +47,11 @@ impl Context<'_> {
         dtype: DType,
         mut transfer: Transfer<'_>,
     ) -> Result<()> {
+        // Halving less than two tiles cuts every row, and each run of a computed array costs several reads.
+        let tiles = if tensor.derivation().is_some() { 2 } else { 1 };
         if self.is_shared
-            && transfer.byte_len() > TASK_BYTES.max(tile_len(&transfer, dtype) * dtype.size())
+            && transfer.byte_len()
+                > TASK_BYTES.max(tiles * tile_len(&transfer, dtype) * dtype.size())
         {
             let front = transfer.split_off(transfer.cut_in_half(TASK_BYTES));
             return self.both(front, transfer, |half| self.pour(tensor, dtype, half));

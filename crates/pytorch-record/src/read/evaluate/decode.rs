@@ -93,7 +93,14 @@ impl Piece<'_> {
             0
         };
         context.with_scratch(wanted.len() * size_of::<u32>(), |bytes| {
-            context.read(&packing.words, wanted.start, packing.words.dtype, bytes)?;
+            let own = (self.start + self.out.len()) / per_word - self.start / per_word;
+            context.read_overlapping(
+                &packing.words,
+                wanted.start,
+                packing.words.dtype,
+                bytes,
+                own,
+            )?;
             let mut out = &mut *self.out;
             for Run { row, columns } in runs {
                 let place = row % per_word;
@@ -271,14 +278,17 @@ impl Terms {
         let mut terms = self.zeros[block - self.first..]
             .iter()
             .zip(&self.factors[block - self.first..]);
-        vectorized(|| {
-            if let Some((&zero, &factor)) = terms.next() {
-                scale(head, zero, factor);
-            }
-            for (part, (&zero, &factor)) in tail.chunks_mut(width).zip(terms) {
-                scale(part, zero, factor);
-            }
-        });
+        vectorized(
+            #[inline(always)]
+            || {
+                if let Some((&zero, &factor)) = terms.next() {
+                    scale(head, zero, factor);
+                }
+                for (part, (&zero, &factor)) in tail.chunks_mut(width).zip(terms) {
+                    scale(part, zero, factor);
+                }
+            },
+        );
     }
 
     fn apply_scattered(&self, first_of_row: usize, groups: &[u32], values: &mut [f32]) {

@@ -51,19 +51,27 @@ pub fn f32_to_f16(source: &[f32], out: &mut [f16]) {
 /// Only a code's low four bits count.
 pub fn look_up(codes: &[u8], table: &[f32; 16], out: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
-    let (codes, out) = by_eights(codes, out, |eight| {
-        let [low, high]: [__m256; 2] = bytemuck::cast(*table);
-        // SAFETY: `by_eights` calls this only on a processor with AVX2.
-        bytemuck::cast(unsafe {
+    #[target_feature(enable = "avx2")]
+    fn wide(codes: &[[u8; 8]], [low, high]: [__m256; 2], out: &mut [[f32; 8]]) {
+        for (values, &eight) in out.iter_mut().zip(codes) {
             let codes = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(eight)));
             let is_high = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes));
-            _mm256_blendv_ps(
+            let [from_low, from_high] = [
                 _mm256_permutevar8x32_ps(low, codes),
                 _mm256_permutevar8x32_ps(high, codes),
-                is_high,
-            )
-        })
-    });
+            ];
+            *values = bytemuck::cast(_mm256_blendv_ps(from_low, from_high, is_high));
+        }
+    }
+    #[cfg(target_arch = "x86_64")]
+    let (codes, out) = if has_wide_vectors() {
+        let ((groups, codes), (outs, out)) = (codes.as_chunks(), out.as_chunks_mut());
+        // SAFETY: the processor has AVX2.
+        unsafe { wide(groups, bytemuck::cast(*table), outs) };
+        (codes, out)
+    } else {
+        (codes, out)
+    };
     for (value, code) in out.iter_mut().zip(codes) {
         *value = table[usize::from(code & 15)];
     }
