@@ -58,8 +58,8 @@ def export(
         if any(sample.get("use_cache") or sample.get("past_key_values") is not None for sample in samples):
             model, samples = _with_cache_as_tensors(model, samples)
         with _without_cache(model):
-            program = _program(model, samples)
-            torch.export.save(program, os.fspath(path))
+            program, facts = _program(model, samples)
+            torch.export.save(program, os.fspath(path), extra_files={"pytorch_record.json": json.dumps(facts)})
             for number, sample in enumerate(samples, 1):
                 trace = Path(path).with_suffix(f".trace-{number}.pt")
                 if _is_on_meta(model):
@@ -138,7 +138,8 @@ def _without_cache(model: nn.Module) -> Context:
     return _all_of(_set(config, "use_cache", False) for config in configs.values() if hasattr(config, "use_cache"))
 
 
-def _program(model: nn.Module, samples: list[dict[str, Any]]) -> torch.export.ExportedProgram:
+def _program(model: nn.Module, samples: list[dict[str, Any]]) -> tuple[torch.export.ExportedProgram, dict[str, Any]]:
+    """Also gives what the program itself does not say."""
     from torch.utils._pytree import tree_flatten, tree_unflatten
 
     (first, layout), (second, other_layout) = (tree_flatten(sample) for sample in samples)
@@ -162,11 +163,96 @@ def _program(model: nn.Module, samples: list[dict[str, Any]]) -> torch.export.Ex
             shapes[leaf] = dict.fromkeys(dims, torch.export.Dim.AUTO)  # type: ignore[attr-defined, unused-ignore]
     # The model's own `no_grad` shows only while gradients are on, but they must not restrict in-place operations.
     frozen = _all_of(_set(parameter, "requires_grad", False) for parameter in model.parameters())
-    with torch.enable_grad(), frozen, warnings.catch_warnings():
+    if not _is_on_meta(model):
+        _register_containers(model(*_duplicate(args), **_duplicate(kwargs)))
+    with torch.enable_grad(), frozen, _keeping_lengths_dynamic(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
-    _warn_of_fixed_sizes(model, program, dynamic)
-    return program
+    _warn_of_fixed_sizes(program, dynamic)
+
+    # Dimensions that have the same two sizes are taken for one, as the batch of every input is.
+    alike: dict[tuple[int, int], list[tuple[int, int]]] = {}
+    for number, dims in enumerate(dynamic):
+        for dim in dims:
+            alike.setdefault((first[number].shape[dim], second[number].shape[dim]), []).append((number, dim))
+
+    def run(given: list[Any]) -> Any:
+        args, kwargs = _as_call(tree_unflatten(given, layout))
+        return model(*args, **kwargs)
+
+    branching = [places for places in alike.values() if _differs_at_size_1(program, run, leaves, places)]
+    tensors = [number for number, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    return program, {"above_one": [(tensors.index(number), dim) for places in branching for number, dim in places]}
+
+
+def _differs_at_size_1(
+    program: torch.export.ExportedProgram,
+    run: Callable[[list[Any]], Any],
+    leaves: list[Any],
+    places: list[tuple[int, int]],
+) -> bool:
+    """Export assumes that a dynamic size is above 1, and leaves no guard where the model asks."""
+    from torch.utils._pytree import tree_leaves
+
+    leaves = list(leaves)
+    for number, dim in places:
+        leaves[number] = leaves[number].narrow(dim, 0, 1).contiguous()
+    try:
+        expected = [x.flatten().double() for x in tree_leaves(run(_duplicate(leaves))) if isinstance(x, Tensor)]
+    except Exception:
+        return False
+    state, given = {**program.state_dict, **program.constants}, iter(_duplicate(leaves))
+    specs = program.graph_signature.input_specs
+    try:
+        outputs = program.graph_module.forward(*(state[spec.target] if spec.target else next(given) for spec in specs))
+        actual = [x.flatten().double() for x in outputs if isinstance(x, Tensor)]
+        return not all(
+            one.is_meta or (one.shape == other.shape and torch.allclose(one, other, 1e-2, 1e-4, equal_nan=True))
+            for one, other in zip(actual, expected, strict=True)
+        )
+    except Exception:
+        return True
+
+
+def _register_containers(value: Any) -> None:
+    """Export cannot save a dataclass or a named tuple that it has not been told of."""
+    from torch.utils import _pytree as pytree
+
+    kind = type(value)
+    name = f"{kind.__module__}.{kind.__qualname__}@{id(kind)}"
+    if kind not in pytree.SUPPORTED_NODES and dataclasses.is_dataclass(kind):
+        torch.export.register_dataclass(kind, serialized_type_name=name)
+    elif kind not in pytree.SUPPORTED_SERIALIZED_TYPES and isinstance(value, tuple) and hasattr(kind, "_fields"):
+        pytree._register_namedtuple(kind, serialized_type_name=name)
+    if isinstance(value, (tuple, list, Mapping)) or dataclasses.is_dataclass(kind):
+        parts = vars(value) if dataclasses.is_dataclass(kind) and not isinstance(value, Mapping) else value
+        for part in parts.values() if isinstance(parts, Mapping) else parts:
+            _register_containers(part)
+
+
+@contextlib.contextmanager
+def _keeping_lengths_dynamic() -> Iterator[None]:
+    """Torch finds the shapes that these operations give in ways that fix a length. The graph keeps the operations."""
+
+    def recurrent(x: Tensor, state: Any, _weights: Any, *settings: Any) -> tuple[Tensor, ...]:
+        *_, is_bidirectional, _batch_first = settings
+        state = [state] if isinstance(state, Tensor) else state
+        outputs = x.new_empty(*x.shape[:2], state[0].shape[2] * (2 if is_bidirectional else 1))
+        return outputs, *map(torch.empty_like, state)
+
+    def max_pool1d(x: Tensor, *settings: Any, **named: Any) -> Tensor:
+        return aten.max_pool1d_with_indices(x, *settings, **named)[0]
+
+    aten, key = torch.ops.aten, torch._C.DispatchKey.CompositeImplicitAutograd
+    kernels: dict[Any, Any] = {op.input: recurrent for op in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)}
+    kernels[aten.max_pool1d.default] = max_pool1d
+    with contextlib.ExitStack() as stack:
+        for op, kernel in kernels.items():
+            stack.callback(op._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(op.py_kernels, {key: kernel}))
+            op._dispatch_cache.clear()
+        stack.enter_context(mock.patch.dict(torch._decomp.decomposition_table, kernels))
+        yield
 
 
 def _differ_only_in_size(one: Any, other: Any) -> bool:
@@ -179,13 +265,12 @@ def _differing_dims(one: Any, other: Any) -> list[int]:
     return [dim for dim in range(one.dim()) if one.shape[dim] != other.shape[dim]] if isinstance(one, Tensor) else []
 
 
-def _warn_of_fixed_sizes(model: nn.Module, program: torch.export.ExportedProgram, dynamic: list[list[int]]) -> None:
-    """The generator frees a recurrent layer's length again."""
+def _warn_of_fixed_sizes(program: torch.export.ExportedProgram, dynamic: list[list[int]]) -> None:
     nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
     inputs = zip(nodes[len(nodes) - len(dynamic) :], dynamic, strict=True)
     fixed = [f"{node.name}[{d}]" for node, dims in inputs for d in dims if str(node.meta["val"].shape[d]).isdigit()]
-    if fixed and not any(isinstance(module, nn.RNNBase) for module in model.modules()):
-        message = f"the model's code fixes the size of {', '.join(fixed)}, so the port will refuse one of the samples"
+    if fixed:
+        message = f"torch has fixed the size of {', '.join(fixed)}, so the port will refuse one of the samples"
         warnings.warn(message, stacklevel=4)
 
 
