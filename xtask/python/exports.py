@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import sys
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import operations
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 sys.path.append(str(ROOT / "crates" / "pytorch-record" / "src" / "debug" / "trace"))
-from record_trace import export  # noqa: E402
+from record_trace import Recorder, export  # noqa: E402
 
 
 class Attention(nn.Module):
@@ -142,10 +143,40 @@ class Recurrent(nn.Module):
     def forward(self, x: Tensor) -> list[Any]:
         hidden, memory = self.lstm_cell(x[:, 1], self.lstm_cell(x[:, 0]))
         steps = [cell(x[:, 2], hidden) for cell in self.cells]
-        # Nothing is known of these sizes, since export had fixed the length.
         outputs = self.tanh(x)[0]
+        middle = outputs[:, outputs.shape[1] // 2] / outputs.shape[1] ** 0.5
+        return [middle, self.lstm(x), self.gru(x.transpose(0, 1)), self.tanh(x), self.relu(x, memory[None])[0], steps]
+
+
+class Tagger(nn.Module):
+    """For a plain export, which fixes a recurrent layer's length."""
+
+    def __init__(self, uses_length: bool) -> None:
+        super().__init__()
+        self.uses_length, self.gru = uses_length, nn.GRU(6, 4, batch_first=True)
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        outputs = self.gru(x)[0]
         alike = [outputs.flatten().view_as(outputs), x.flatten().reshape_as(x), x[:1].expand_as(x)]
-        return [alike, self.lstm(x), self.gru(x.transpose(0, 1)), self.tanh(x), self.relu(x, memory[None])[0], steps]
+        return [outputs[:, x.shape[1] // 2 if self.uses_length else -1], *alike]
+
+
+class Pair(NamedTuple):
+    centred: Tensor
+    total: Tensor
+
+
+@dataclass
+class Summary:
+    pair: Pair
+    first: Tensor
+
+
+class Stateless(nn.Module):
+    """It has no weights, containers of its own, and another path for a batch of one."""
+
+    def forward(self, x: Tensor) -> Summary:
+        return Summary(Pair(x - x.mean(0) if x.shape[0] > 1 else x, x.sum(1)), x[:, 0])
 
 
 class Writes(nn.Module):
@@ -168,6 +199,7 @@ class Writes(nn.Module):
         left.relu_()
         right.permute(2, 0, 1)[-1].zero_()
         square = image[..., :5, :5] * 1
+        square.ravel()[3] = 4
         square.diagonal(0, 2, 3).fill_(3)
         square[:, [0, 2]] *= 2
         square.masked_fill_(square < -1, 0).clamp_(max=2.5).unsqueeze_(0)
@@ -205,13 +237,14 @@ class Awkward(nn.Module):
         names = ["type", "self", "Mixed-Case", 'quote"} panic!("', "größe", "trace"]
         self.parts = nn.ModuleDict({f"{name}_" if name == "type" else name: nn.Linear(6, 6) for name in names})
         self.fn = type("Vec", (Spare,), {})()
+        self.mapper, self.trace = nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)), nn.Linear(6, 6)
         self.register_buffer("table", torch.rand(20, 6), persistent=False)
 
     def forward(self, match: Tensor) -> dict[str, Tensor]:
         for part in self.parts.values():
             match = part(match)  # */ "{}" \
         loop = match * 2 if match.shape[1] > 4 else match
-        return {"self": self.fn(loop), "a b": loop[:, 0] @ self.table.T}
+        return {"self": self.fn(self.trace(self.mapper(loop))), "a b": loop[:, 0] @ self.table.T}
 
 
 class Spare(nn.Module):
@@ -225,9 +258,21 @@ class Spare(nn.Module):
 
 
 def write(name: str, model: nn.Module, first: Any, second: Any) -> None:
+    export(scrambled(model), f"{name}.pt2", first, second)
+    shrink(f"{name}.pt2")
+
+
+def write_plain(name: str, model: nn.Module, first: Tensor, second: Tensor) -> None:
+    dynamic = [dict.fromkeys((0, 1), torch.export.Dim.AUTO)]
+    torch.export.save(torch.export.export(scrambled(model), (first,), dynamic_shapes=dynamic), f"{name}.pt2")
+    shrink(f"{name}.pt2")
+    if not model.uses_length:
+        for number, sample in enumerate((first, second), 1):
+            Recorder(seconds_for_causes=0).record(model, f"{name}.trace-{number}.pt", sample)
+
+
+def shrink(path: str) -> None:
     """Deflates the archive, and cuts the paths in its stack traces."""
-    path = Path(f"{name}.pt2")
-    export(scrambled(model), path, first, second)
     with zipfile.ZipFile(path) as archive:
         entries = {entry: archive.read(entry) for entry in archive.namelist() if "serialization_id" not in entry}
     with zipfile.ZipFile(path, "w") as archive:
@@ -263,7 +308,9 @@ def main() -> None:
         write("layers", Layers(), *samples)
         write("writes", Writes(), *samples)
         write("recurrent", Recurrent(), torch.randn(2, 7, 6), torch.randn(3, 5, 6))
-        for name, model in [("awkward", Awkward()), ("unportable", Unportable())]:
+        write_plain("plain_tagger", Tagger(False), torch.randn(2, 7, 6), torch.randn(3, 5, 6))
+        write_plain("plain_middle", Tagger(True), torch.randn(2, 7, 6), torch.randn(3, 5, 6))
+        for name, model in [("stateless", Stateless()), ("awkward", Awkward()), ("unportable", Unportable())]:
             write(name, model, *(sample[0] for sample in samples))
         for trace in Path().glob("unportable.trace-*"):
             trace.unlink()

@@ -43,9 +43,14 @@ ids.bitwise_right_shift(ids.abs()); torch.where(x > 0, x, v); torch.where(keep, 
 torch.where(keep, 2, 3); torch.where(x > 0, v, 0.0); torch.where(x > 0, 0.0, x); torch.where(keep, keep[0], ~keep)
 x.masked_fill(keep[..., None], -1e4); x.masked_fill(v > 0, x.max()); v.masked_fill(x > 0, 2); x * x.shape[1]
 keep.masked_fill(ids > 2, False); x / x.shape[1] ** 0.5; x.masked_fill(x < -1, -torch.inf).exp(); x * 3.14159
+x.arctan(); torch.special.expit(x); F.rrelu(x); ids.abs().xlogy(p[..., 0]); x.isclose(x.round(), 0.1, 0.2); ids * 0
+(ids * 60).byte() + 200; ~ids.byte(); (ids * 30).char() * 3; x * (x.shape[1] > 6); keep.maximum(keep[:1])
+torch.max(keep, keep[:1]); (x.double().relu() + torch.finfo(torch.float64).tiny).log() > -800
 """
 
 SHAPES = """
+x.ravel(); x.fliplr(); x.flipud(); torch.where(keep)[1]; ids.nonzero(as_tuple=True)[0]; keep.cummax(1).values
+keep.scatter(1, ids.abs(), True); keep.index_fill(1, self.order[:2], False); keep.index_put((ids[:, 0] % 2,), keep[0])
 x.view(-1, 3); x.reshape(x.shape[0], -1); x.view(x.shape[0], x.shape[1], 2, -1); x.view(-1, x.shape[1], 3, 2)
 x.sum().view(1, 1); x[:1, :1, :1].view(()); x.flatten().view_as(x); x.flatten(1).reshape_as(p); v.expand_as(x)
 v.expand(2, -1); x[:, :1].expand(-1, 3, -1); v.broadcast_to(x.shape); x.sum().expand(2, 3); image.flatten(1, 2)
@@ -89,23 +94,28 @@ torch.tensor([[1.5, 2.0], [3.0, -4.0]]) * x.sum(); torch.arange(3.0).long() + se
 """
 
 REDUCTIONS = """
-x.sum(); x.sum(1); x.sum((0, -1)); x.sum((2, 0), keepdim=True); keep.sum(); keep.sum(1); x.sum((0, 1, 2)); v.sum(0)
-ids.sum(1, dtype=torch.float32); x.mean(); x.mean(-1, keepdim=True); image.mean((2, 3)); x.prod(2); v.prod(); x.amax()
-x.amax((0, 1)); ids.amin(1, keepdim=True); x.max(); ids.min(); x.max(1).values; x.max(1).indices; keep.max(1).values
-sum(x.min(-1, keepdim=True)); x.argmax(); keep.int().argmax(1); x.argmin(0, keepdim=True); v.argmax(0); keep.any()
-keep.all(1); ids.any(0, keepdim=True); (x > -1).all((0, 2)); ids.count_nonzero(); ids.count_nonzero(1)
-(x * 99).logsumexp(1); x.logsumexp((0, 2), keepdim=True); x.var(); x.var(1, unbiased=False)
-x.var((0, 2), correction=2, keepdim=True); x.std(-1); x.std(unbiased=False); sum(torch.var_mean(x, 1))
-sum(torch.std_mean(x, (1, 2), keepdim=True)); x.norm(); x.norm(1, 2); x.norm(3, (0, 1), True); x.norm(torch.inf, 1)
-ids.float().norm(0, 1); torch.linalg.norm(x, dim=-1); F.normalize(x, dim=-1); x.cumsum(1); keep.cumsum(-1); x.cumprod(2)
-x.cummax(1).values; x.cummin(2).values; x.diff(); ids.diff(2, 1); ids.diff(prepend=ids[:, :1] - 1); keep.diff()
-x.sort().values; x.sort(1, descending=True).indices; x.argsort(0); x.argsort(descending=True); x.topk(2).values
-x.topk(3, 1).indices; x.topk(2, largest=False).values; x.topk(2, 1, largest=False).indices; F.cosine_similarity(x, p)
-F.cosine_similarity(x, v, -1); torch.cdist(x, p * 3); torch.cdist(x, self.matrix, 1)
-torch.bucketize(ids, self.order.sort().values); torch.bucketize(x, v.sort()[0], right=True); F.linear(x, self.matrix)
-F.linear(v, self.matrix, v[:5]); F.bilinear(x, p, self.kernel[:, 0, :, None] * self.matrix[:3, None], v[:3])
-x @ self.matrix.T; x @ p.mT; x @ v; v @ x.mT; v @ v; self.matrix @ x.mT; x[:, None] @ p.mT; x[0].mm(p[1].T); x.bmm(p.mT)
-self.matrix.mv(v); v.dot(v); v[:5].addmm(x[0], self.matrix.T); v[:5].addmm(x[0], self.matrix.T, beta=0.5, alpha=2)
+v.vdot(v); x.inner(self.matrix); torch.tensordot(x, self.kernel, ([2], [-1])); torch.tensordot(v, v, 0); x.median()
+self.matrix.trace(); torch.cross(x[..., :3], p[..., 3:], -1); x.median(1).values; ids.median(0, True).values
+torch.searchsorted(v.sort()[0], x); torch.isin(ids, self.order[:3]); sum(x.aminmax(dim=1)); F.huber_loss(x, p, delta=2)
+F.binary_cross_entropy(u.abs(), x.sigmoid()); F.smooth_l1_loss(x, p, beta=0.5); F.kl_div(x, x.relu(), reduction="sum")
+F.kl_div(x, u, reduction="batchmean", log_target=True); x.sum(); x.sum(1); x.sum((0, -1)); x.sum((2, 0), keepdim=True)
+keep.sum(); keep.sum(1); x.sum((0, 1, 2)); v.sum(0); ids.sum(1, dtype=torch.float32); x.mean(); x.mean(-1, keepdim=True)
+image.mean((2, 3)); x.prod(2); v.prod(); x.amax(); x.amax((0, 1)); ids.amin(1, keepdim=True); x.max(); ids.min()
+x.max(1).values; x.max(1).indices; keep.max(1).values; sum(x.min(-1, keepdim=True)); x.argmax(); keep.int().argmax(1)
+x.argmin(0, keepdim=True); v.argmax(0); keep.any(); keep.all(1); ids.any(0, keepdim=True); (x > -1).all((0, 2))
+ids.count_nonzero(); ids.count_nonzero(1); (x * 99).logsumexp(1); x.logsumexp((0, 2), keepdim=True); x.var()
+x.var(1, unbiased=False); x.var((0, 2), correction=2, keepdim=True); x.std(-1); x.std(unbiased=False)
+sum(torch.var_mean(x, 1)); sum(torch.std_mean(x, (1, 2), keepdim=True)); x.norm(); x.norm(1, 2); x.norm(3, (0, 1), True)
+x.norm(torch.inf, 1); ids.float().norm(0, 1); torch.linalg.norm(x, dim=-1); F.normalize(x, dim=-1); x.cumsum(1)
+keep.cumsum(-1); x.cumprod(2); x.cummax(1).values; x.cummin(2).values; x.diff(); ids.diff(2, 1)
+ids.diff(prepend=ids[:, :1] - 1); keep.diff(); x.sort().values; x.sort(1, descending=True).indices; x.argsort(0)
+x.argsort(descending=True); x.topk(2).values; x.topk(3, 1).indices; x.topk(2, largest=False).values
+x.topk(2, 1, largest=False).indices; F.cosine_similarity(x, p); F.cosine_similarity(x, v, -1); torch.cdist(x, p * 3)
+torch.cdist(x, self.matrix, 1); torch.bucketize(ids, self.order.sort().values)
+torch.bucketize(x, v.sort()[0], right=True); F.linear(x, self.matrix); F.linear(v, self.matrix, v[:5])
+F.bilinear(x, p, self.kernel[:, 0, :, None] * self.matrix[:3, None], v[:3]); x @ self.matrix.T; x @ p.mT; x @ v
+v @ x.mT; v @ v; self.matrix @ x.mT; x[:, None] @ p.mT; x[0].mm(p[1].T); x.bmm(p.mT); self.matrix.mv(v); v.dot(v)
+v[:5].addmm(x[0], self.matrix.T); v[:5].addmm(x[0], self.matrix.T, beta=0.5, alpha=2)
 x[..., :1].baddbmm(x, p.mT, beta=0); v.outer(ids[0]); torch.linalg.cross(x[..., :3], p[..., 3:])
 torch.einsum("bld,od->blo", x, self.matrix); torch.einsum("... i, ... i -> ...", x, p)
 torch.einsum("ii", self.matrix[:, :5]); torch.einsum("bl,bld,d->db", x[..., 0], p, v); attend(image, image, image)
@@ -130,6 +140,9 @@ F.binary_cross_entropy_with_logits(x, u.abs()); F.pairwise_distance(x, p)
 """
 
 WINDOWS = """
+F.max_pool2d(image, 3, 2, 1, return_indices=True)[1] * ids[0, 0]; F.max_pool1d(x, 2, return_indices=True)[1]
+F.max_unpool2d(*F.max_pool2d(image, 2, return_indices=True), 2, output_size=image.shape); F.max_pool1d(x.mT, 2)
+F.affine_grid(x[:, :2, :3], [x.shape[0], 1, 3, 4], False); F.affine_grid(self.kernel[:, :2, :3], [3, 1, 1, 4], True)
 F.conv1d(image[:, :, 0], self.kernel[..., :3], v[:3], 2, 1)
 F.conv1d(image[0, :, 0], self.kernel[..., :2], padding="same", dilation=3)
 F.conv2d(image, self.window, self.channels, (2, 1), (1, 2), 1, 2)

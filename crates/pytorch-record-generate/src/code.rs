@@ -78,6 +78,9 @@ pub fn float(value: f64) -> String {
             "f64::from(f32::{})",
             if value < 0.0 { "MIN" } else { "MAX" }
         ),
+        None if size > 0.0 && size < f64::from(f32::MIN_POSITIVE) => {
+            format!("{sign}f64::from(f32::MIN_POSITIVE)")
+        }
         None => format!("{value:?}"),
     }
 }

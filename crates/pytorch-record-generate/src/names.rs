@@ -13,6 +13,9 @@ const TAKEN_TYPES: &str = "BatchNorm BiGru BiLstm BiRnn Bool Box Clone Config Co
     PositionWiseFeedForward Record Result RmsNorm Rnn RotaryEncoding Scope Self Shape Some String SwiGlu Tensor TensorData Trace \
     TransformerDecoder TransformerDecoderLayer TransformerEncoder TransformerEncoderLayer Vec";
 
+/// `derive(Module)` makes a variable of each field, beside these of its own.
+pub const OF_THE_DERIVE: [&str; 2] = ["device", "mapper"];
+
 pub fn is_identifier(text: &str) -> bool {
     let is_plain = text
         .bytes()

@@ -18,8 +18,17 @@ pub fn package(mut archive: Archive, args: &GenerateArgs) -> Result<Package> {
     let in_archive = |cause: Error| error!("{}: {cause}", printable(&args.model.to_string_lossy()));
     let mut notes = Vec::new();
     let mut graph = archive.graph(&mut notes).map_err(in_archive)?;
-    let exported = Exported::open(&args.model, archive.fixed_parameters()?, &mut graph)?;
-    clean::clean(&mut graph).map_err(in_archive)?;
+    let has_weights = |graph: &Graph| graph.state.iter().any(|state| state.role != Role::Constant);
+    let exported = if has_weights(&graph) {
+        Some(Exported::open(
+            &args.model,
+            archive.fixed_parameters()?,
+            &mut graph,
+        )?)
+    } else {
+        None
+    };
+    clean::clean(&mut graph, &mut notes).map_err(in_archive)?;
     for state in graph
         .state
         .iter_mut()
@@ -28,7 +37,10 @@ pub fn package(mut archive: Archive, args: &GenerateArgs) -> Result<Package> {
         state.carried = Some(archive.constant(&state.key).map_err(in_archive)?);
     }
     let traces = traces(args);
-    let fit = exported.fit(args, &mut graph, !traces.is_empty(), &mut notes)?;
+    let exported = exported.filter(|_| has_weights(&graph));
+    let fit = exported
+        .map(|exported| exported.fit(args, &mut graph, !traces.is_empty(), &mut notes))
+        .transpose()?;
     let model = Model::of_graph(&graph).map_err(in_archive)?;
     let compiled = body::compile(&graph, &model, &call_tree(&graph, &model));
     match (&compiled.refusals[..], args.allow_todo) {
@@ -72,14 +84,19 @@ pub fn package(mut archive: Archive, args: &GenerateArgs) -> Result<Package> {
         "sizes",
         interface::size_check(&graph, &forward.inputs, &guards),
     );
-    package.add_library(&Loading::new(&fit.checkpoint, &model, &graph), args);
+    let loading = fit
+        .as_ref()
+        .map(|fit| Loading::new(&fit.checkpoint, &model, &graph));
+    package.add_library(loading.as_ref(), args);
     let programs = Programs {
         graph: &graph,
         forward,
         package: &package,
         args,
     };
-    let traced_weights = fit.own.map(|own| Loading::new(&own, &model, &graph));
+    let traced_weights = fit
+        .and_then(|fit| fit.own)
+        .map(|own| Loading::new(&own, &model, &graph));
     let (main, test) = (
         programs.main(),
         programs.test(&traces, traced_weights.as_ref()),

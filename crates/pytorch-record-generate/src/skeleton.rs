@@ -80,11 +80,11 @@ pub fn package(args: &GenerateArgs) -> Result<Package> {
         args,
     )?;
     package.add_library(
-        &Loading::verbatim(
+        Some(&Loading::verbatim(
             args.model.clone(),
             record.check_against(&record).rules,
             &model,
-        ),
+        )),
         args,
     );
     package.add_file(

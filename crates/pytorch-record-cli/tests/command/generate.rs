@@ -178,6 +178,29 @@ fn a_branch_on_a_size_is_asserted_but_a_batch_of_one_is_allowed() {
 }
 
 #[test]
+fn another_path_for_a_size_of_one_is_asserted() {
+    let bench = Bench::new();
+    bench
+        .generate("stateless.pt2")
+        .expect(0, &["has conditions"]);
+    let sizes = bench.source("src/sizes.rs");
+    assert!(
+        sizes.contains("batch > 1") && !sizes.contains("length > 1"),
+        "{sizes}"
+    );
+}
+
+#[test]
+fn a_recurrent_length_that_torch_fixed_is_freed_only_if_nothing_uses_it() {
+    Bench::new()
+        .generate("plain_tagger.pt2")
+        .expect(0, &["x [batch, length, 6]", "had fixed"]);
+    Bench::new()
+        .generate("plain_middle.pt2")
+        .expect(0, &["x [batch, 7, 6]"]);
+}
+
+#[test]
 fn a_checkpoint_alone_gives_bare_parameters() {
     let bench = Bench::new();
     bench

@@ -1,5 +1,6 @@
 //! Reads what `torch.export.save` wrote, from torch 2.6 on.
 
+mod aliases;
 pub mod constants;
 mod formula;
 mod nodes;
@@ -20,6 +21,9 @@ use crate::graph::Graph;
 /// Of the program's JSON, and of one constant.
 const LARGEST_ENTRY: u64 = 1 << 30;
 const FIRST_PROGRAM: &str = "serialized_exported_program.json";
+
+/// What our own `export` adds.
+const FACTS: &str = "pytorch_record.json";
 
 pub struct Archive {
     zip: ZipArchive<File>,
@@ -72,7 +76,21 @@ impl Archive {
                 schema::MAJOR_VERSION
             );
         }
-        signature::read(&program, notes)
+        let mut graph = signature::read(&program, notes)?;
+        let facts = self
+            .read(&format!("{}extra/{FACTS}", self.root))?
+            .or(self.read(&format!("extra_files/{FACTS}"))?);
+        let facts: schema::Facts = facts
+            .and_then(|json| serde_json::from_slice(&json).ok())
+            .unwrap_or_default();
+        for (input, dim) in facts.above_one {
+            let size = graph
+                .inputs
+                .get(input)
+                .and_then(|input| graph.values.shape(input.id).get(dim).cloned());
+            graph.above_one.extend(size);
+        }
+        Ok(graph)
     }
 
     /// The parameters that take no gradient while others do, such as a table of sines. Early

@@ -8,8 +8,8 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use super::formula;
 use super::schema::{self, Metadata, Size, TensorMeta, Union};
+use super::{aliases, formula};
 use crate::error::{Result, error, printable};
 use crate::graph::{Arg, Expr, Graph, Id, Kind, Line, ModuleCall, Node, Origin, TensorType, Type};
 
@@ -85,7 +85,7 @@ impl Reader {
             if !outputs.is_empty() {
                 let origin = self.origin(&node.metadata);
                 self.graph.nodes.push(Node {
-                    op: op.into(),
+                    op: aliases::usual_name(op),
                     args,
                     outputs,
                     origin,

@@ -17,6 +17,12 @@ pub struct Program {
     pub schema_version: Version,
 }
 
+#[derive(Deserialize, Default)]
+pub struct Facts {
+    /// The inputs and dimensions at whose size 1 the model does something else than its graph.
+    pub above_one: Vec<(usize, usize)>,
+}
+
 #[derive(Deserialize)]
 pub struct Version {
     pub major: u32,

@@ -248,7 +248,7 @@ fn index_by_ranges(matcher: &mut Matcher<'_>, node: &Node) -> Option<Node> {
 
 /// Torch lets an empty vector be joined with a tensor of any rank, and an empty cache is one.
 fn joined_with_empty(matcher: &mut Matcher<'_>, node: &Node) -> Option<Node> {
-    is(node, &["cat", "concat", "concatenate"])?;
+    is(node, &["cat"])?;
     let has_elements = |part: &&Arg| {
         part.id()
             .is_some_and(|id| !matcher.values.shape(id).contains(&Expr::Int(0)))

@@ -12,7 +12,8 @@ use crate::error::Result;
 use crate::graph::{Graph, Id};
 
 /// Their second output is mostly not wanted, and costs time.
-const WITH_INDICES: [&str; 9] = [
+const WITH_INDICES: [&str; 10] = [
+    "median",
     "max",
     "min",
     "sort",
@@ -24,10 +25,10 @@ const WITH_INDICES: [&str; 9] = [
     "adaptive_max_pool3d",
 ];
 
-pub fn clean(graph: &mut Graph) -> Result<()> {
-    symbols::simplify(graph)?;
+pub fn clean(graph: &mut Graph, notes: &mut Vec<String>) -> Result<()> {
+    symbols::simplify(graph, notes)?;
     splits::into_slices(graph);
-    writes::remove(graph)?;
+    writes::remove(graph, notes)?;
     no_ops::remove(graph);
     idioms::recognise(graph);
     no_ops::remove(graph);

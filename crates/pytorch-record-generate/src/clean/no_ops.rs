@@ -16,15 +16,13 @@ const COPIES: [&str; 9] = [
     "positive",
 ];
 const CASTS: [&str; 3] = ["to", "_to_copy", "type_as"];
-const RESHAPES: [&str; 11] = [
+const RESHAPES: [&str; 9] = [
     "view",
     "reshape",
-    "_unsafe_view",
     "flatten",
     "unflatten",
     "squeeze",
     "expand",
-    "broadcast_to",
     "expand_as",
     "view_as",
     "reshape_as",

@@ -4,11 +4,11 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
 use crate::error::{Result, bail};
-use crate::graph::{Arg, Expr, Func, Graph, Node, TensorType, Type};
+use crate::graph::{Arg, Expr, Func, Graph, Node, Role, TensorType, Type};
 
 const RECURRENT: [&str; 4] = ["lstm", "gru", "rnn_tanh", "rnn_relu"];
 
-pub fn simplify(graph: &mut Graph) -> Result<()> {
+pub fn simplify(graph: &mut Graph, notes: &mut Vec<String>) -> Result<()> {
     while let Some((duplicate, original)) = graph
         .guards
         .iter()
@@ -17,7 +17,7 @@ pub fn simplify(graph: &mut Graph) -> Result<()> {
         graph.substitute(&|name| (*name == *duplicate).then(|| Expr::Symbol(original.clone())));
     }
     solve_for_dimensions(graph)?;
-    free_recurrent_lengths(graph);
+    free_recurrent_lengths(graph, notes);
     let values = &graph.values;
     let canonical = |id| match values.get(id) {
         size @ Type::Size(_) => Some((id, values.shared(size))),
@@ -123,9 +123,9 @@ fn set_size(graph: &Graph, id: crate::graph::Id, dim: usize, size: Expr) {
     }
 }
 
-/// Export fixes the length that goes into a recurrent layer, though the layer takes any. It is
+/// A plain export fixes the length that goes into a recurrent layer, though the layer takes any. It is
 /// dynamic again if it is an input's, and no operation holds a number that may have come from it.
-fn free_recurrent_lengths(graph: &mut Graph) {
+fn free_recurrent_lengths(graph: &mut Graph, notes: &mut Vec<String>) {
     let length_of = |node: &Node| {
         let time = usize::from(*node.arg("batch_first") == Arg::Bool(true));
         graph.values.shape(node.subject()?).get(time)?.constant()
@@ -136,7 +136,7 @@ fn free_recurrent_lengths(graph: &mut Graph) {
         .filter(|node| RECURRENT.contains(&node.op.as_str()));
     let lengths: BTreeSet<_> = recurrent
         .filter_map(length_of)
-        .filter(|&length| length > 2)
+        .filter(|&length| length > 3)
         .collect();
     for length in lengths {
         let is_input = input_sizes(graph).contains(&Expr::Int(length));
@@ -156,34 +156,49 @@ fn free_recurrent_lengths(graph: &mut Graph) {
                 .any(|node| may_depend_on(node, length, graph))
         {
             forget(graph, length);
+            notes.push(format!("Torch had fixed the recurrent length at {length}. No operation uses it, so the port takes any, but an `if` on it would be lost. Our `export` keeps those."));
         }
     }
 }
 
+/// Any number may, but for a layer's settings, a weight's size, and the ends of a dimension.
 fn may_depend_on(node: &Node, length: i64, graph: &Graph) -> bool {
-    let is_suspect = |arg: &Arg| match arg {
-        Arg::Int(number) => {
-            *number != i64::MAX
-                && *number != 0
-                && (number % length == 0 || number.abs_diff(length) == 1)
-        }
-        Arg::Float(number) => [*number, 1.0 / number, number * number, number.powi(-2)]
+    const WITHOUT_LENGTHS: [&str; 6] = ["dim", "dims", "dim0", "dim1", "start_dim", "dtype"];
+    let is_layers = node
+        .origin
+        .module()
+        .is_some_and(|module| module.class.starts_with("torch.nn."));
+    let is_weights_size = |number| {
+        graph
+            .state
             .iter()
-            .any(|it| (it - length as f64).abs() < 1e-6),
-        Arg::Value(id) => {
-            matches!(graph.values.get(*id), Type::Size(size) if size.any(&|part| part.constant().is_some_and(|it| it != 0 && it % length == 0)))
+            .any(|state| graph.values.shape(state.id).contains(&Expr::Int(number)))
+    };
+    let is_suspect = |name: &str, arg: &Arg| match *arg {
+        Arg::Int(-1 | 0 | 1 | i64::MAX) => false,
+        Arg::Int(number) => {
+            !["size", "shape"].contains(&name) || number % length == 0 || !is_weights_size(number)
         }
+        Arg::Float(_) => true,
+        Arg::Value(id) => match graph.values.get(id) {
+            Type::Size(size) => size.any(&|part| {
+                part.constant()
+                    .is_some_and(|number| number != 0 && number % length == 0)
+            }),
+            _ => graph
+                .state
+                .iter()
+                .any(|state| state.id == id && state.role == Role::Constant),
+        },
         _ => false,
     };
-    // The sizes of a layer's first state come from its settings.
-    let is_first_state = node.op == "zeros"
-        && node
-            .origin
-            .module()
-            .is_some_and(|module| module.class.starts_with("torch.nn.modules.rnn."));
-    let numbers = node.args.iter().filter(|(name, _)| name != "dtype");
+    let mut numbers = node
+        .args
+        .iter()
+        .filter(|(name, _)| !WITHOUT_LENGTHS.contains(&name.as_str()));
     node.outputs.len() as i64 == length
-        || (!is_first_state && numbers.flat_map(|(_, arg)| arg.items()).any(is_suspect))
+        || (!is_layers
+            && numbers.any(|(name, arg)| arg.items().iter().any(|arg| is_suspect(name, arg))))
 }
 
 /// Every size that might have come from `length` becomes one that nothing is known about.

@@ -14,17 +14,10 @@ const ALIASES: [&str; 6] = [
     "lift_fresh",
     "requires_grad",
 ];
-const RESHAPES: [&str; 6] = [
-    "view",
-    "view_as",
-    "_unsafe_view",
-    "unflatten",
-    "squeeze",
-    "unsqueeze",
-];
-const SWAPS: [&str; 6] = ["transpose", "t", "mT", "swapaxes", "swapdims", "numpy_T"];
+const RESHAPES: [&str; 5] = ["view", "view_as", "unflatten", "squeeze", "unsqueeze"];
+const SWAPS: [&str; 5] = ["transpose", "t", "mT", "swapaxes", "numpy_T"];
 /// The last ones are views too, but nothing is written through them.
-const OTHER_VIEWS: [&str; 11] = [
+const OTHER_VIEWS: [&str; 21] = [
     "slice",
     "select",
     "permute",
@@ -36,6 +29,16 @@ const OTHER_VIEWS: [&str; 11] = [
     "narrow",
     "split",
     "chunk",
+    "split_with_sizes",
+    "tensor_split",
+    "unbind",
+    "hsplit",
+    "vsplit",
+    "as_strided",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "mH",
 ];
 
 struct Rewriter<'a> {
@@ -55,7 +58,7 @@ struct Current {
     writes: usize,
 }
 
-pub fn remove(graph: &mut Graph) -> Result<()> {
+pub fn remove(graph: &mut Graph, notes: &mut Vec<String>) -> Result<()> {
     let mut rewriter = Rewriter {
         values: &graph.values,
         nodes: Vec::new(),
@@ -81,6 +84,13 @@ pub fn remove(graph: &mut Graph) -> Result<()> {
             "`forward` changes {}; export the model in eval mode, and pass state in and out as tensors",
             printable(&state.key)
         );
+    }
+    for input in graph
+        .inputs
+        .iter()
+        .filter(|input| rewriter.writes.contains_key(&input.id))
+    {
+        notes.push(format!("PyTorch changes the input {} in place. The port's caller does not see that, so return it if it is needed.", printable(&input.key())));
     }
     graph.nodes = rewriter.nodes;
     Ok(())

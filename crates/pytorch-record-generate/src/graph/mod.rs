@@ -18,6 +18,8 @@ pub struct Graph {
     pub state: Vec<State>,
     /// Conditions on the sizes under which the program is right.
     pub guards: Vec<Expr>,
+    /// Sizes for which the model takes another path if they are 1.
+    pub above_one: Vec<Expr>,
     /// Each symbol's value in the sample.
     pub hints: HashMap<Rc<str>, i64>,
 }
@@ -202,7 +204,7 @@ impl Graph {
     /// Replaces symbols in every size and guard.
     pub fn substitute(&mut self, replacement: &impl Fn(&str) -> Option<Expr>) {
         self.values.substitute(replacement);
-        for guard in &mut self.guards {
+        for guard in self.guards.iter_mut().chain(&mut self.above_one) {
             *guard = guard.substitute(replacement);
         }
     }

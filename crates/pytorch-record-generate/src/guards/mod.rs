@@ -35,6 +35,13 @@ pub fn real_guards(graph: &Graph) -> Vec<Expr> {
     guards.retain(|guard| {
         !is_trivial(guard) && !is_about_strides(guard) && !only_excludes_0_and_1(guard, &trials)
     });
+    let above_one: Vec<_> = graph
+        .above_one
+        .iter()
+        .filter(|size| size.constant().is_none())
+        .map(|size| Func::Gt.of([size.clone(), Expr::Int(1)]))
+        .collect();
+    guards.extend(&above_one);
     implied::without_implied(&guards, &symbols)
 }
 

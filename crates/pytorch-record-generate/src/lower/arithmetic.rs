@@ -3,18 +3,15 @@
 use super::Rule::{By, Code};
 use super::op::Op;
 use super::{Lowered, Row};
-use crate::code::{between, binary};
+use crate::code::{between, binary, tuple};
 use crate::graph::Kind;
 
 pub const ROWS: &[Row] = &[
     ("add", By(|op| sum(op, "self", "+", "other"))),
-    ("sub subtract", By(|op| sum(op, "self", "-", "other"))),
+    ("sub", By(|op| sum(op, "self", "-", "other"))),
     ("rsub", By(|op| sum(op, "other", "-", "self"))),
-    ("mul multiply", By(product)),
-    (
-        "div divide true_divide",
-        By(|op| quotient(op, op.text("rounding_mode", ""))),
-    ),
+    ("mul", By(product)),
+    ("div", By(|op| quotient(op, op.text("rounding_mode", "")))),
     ("floor_divide", By(|op| quotient(op, "floor"))),
     ("remainder", Code("{self:out}.remainder({other:out})")),
     ("fmod", By(fmod)),
@@ -29,6 +26,8 @@ pub const ROWS: &[Row] = &[
             "{self:out}.max_pair({other:out}) + (-({self:out} - {other:out}).abs()).exp().log1p()",
         ),
     ),
+    ("xlogy", Code("ops::xlogy({self:out}, {other:out})")),
+    ("isclose", By(is_close)),
     (
         "lerp",
         By(|op| op.fill("{self:out} + ({end:out} - {self:out}) * {weight:out}")),
@@ -41,13 +40,13 @@ pub const ROWS: &[Row] = &[
         "addcdiv",
         Code("{self:out} + {tensor1:out} / {tensor2:out} * {value:scalar=1}"),
     ),
-    ("clamp clip clamp_min clamp_max", By(clamp)),
+    ("clamp clamp_min clamp_max", By(clamp)),
     ("eq", By(|op| compare(op, "equal"))),
-    ("ne not_equal", By(|op| compare(op, "not_equal"))),
-    ("lt less", By(|op| compare(op, "lower"))),
-    ("le less_equal", By(|op| compare(op, "lower_equal"))),
-    ("gt greater", By(|op| compare(op, "greater"))),
-    ("ge greater_equal", By(|op| compare(op, "greater_equal"))),
+    ("ne", By(|op| compare(op, "not_equal"))),
+    ("lt", By(|op| compare(op, "lower"))),
+    ("le", By(|op| compare(op, "lower_equal"))),
+    ("gt", By(|op| compare(op, "greater"))),
+    ("ge", By(|op| compare(op, "greater_equal"))),
     ("logical_not", Code("!{self:bool}")),
     ("logical_and", Code("{self:mask} & {other:mask}")),
     ("logical_or", Code("{self:mask} | {other:mask}")),
@@ -184,12 +183,16 @@ fn bitwise(op: &Op<'_>, operator: &str, name: &str) -> Lowered {
     })
 }
 
+/// With only a condition, it gives the indices along each dimension at which that holds.
+fn positions(op: &Op<'_>) -> Lowered {
+    let condition = op.subject()?.to(Kind::Bool);
+    let along = |dim| format!("ops::where_true(0, {condition}).remove({dim}).1");
+    Ok(tuple((0..op.node.outputs.len()).map(along).collect()))
+}
+
 fn choose(op: &Op<'_>) -> Lowered {
-    if !op.has("self") {
-        return Err(
-            "the positions of a condition are not supported; index with the condition itself"
-                .into(),
-        );
+    if !op.has("other") {
+        return positions(op);
     }
     let is_whole = |name| {
         op.optional(name)
@@ -208,4 +211,12 @@ fn masked_fill(op: &Op<'_>) -> Lowered {
         true => "{self}.mask_fill({mask:mask}, {value:scalar})",
         false => "ops::choose({mask:mask}, {value:out}, {self:out})",
     })
+}
+
+fn is_close(op: &Op<'_>) -> Lowered {
+    let tolerances = op.fill("Some({rtol:f64=1e-5}), Some({atol:f64=1e-8})")?;
+    Ok(op.broadcast("self", Kind::Float)?.call(&format!(
+        "is_close({}, {tolerances})",
+        op.broadcast("other", Kind::Float)?
+    )))
 }

@@ -6,9 +6,9 @@ use super::{Lowered, Row};
 use crate::graph::Kind;
 
 pub const ROWS: &[Row] = &[
-    ("abs absolute", Code("{self}.abs()")),
-    ("neg negative", Code("-{self}")),
-    ("sign sgn", Code("{self}.sign()")),
+    ("abs", Code("{self}.abs()")),
+    ("neg", Code("-{self}")),
+    ("sign", Code("{self}.sign()")),
     ("square", Code("{self:kind}.square()")),
     (
         "exp log log1p sqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh erf deg2rad rad2deg",
@@ -74,6 +74,7 @@ pub const ROWS: &[Row] = &[
         "leaky_relu",
         Code("activation::leaky_relu({self}, {negative_slope:f64=0.01})"),
     ),
+    ("rrelu", By(rrelu)),
     ("prelu", Code("activation::prelu({self}, {weight})")),
     ("elu", Code("activation::elu({self}, {alpha:f64=1})")),
     ("celu", Code("activation::celu({self}, {alpha:f64=1})")),
@@ -137,4 +138,12 @@ fn gelu(op: &Op<'_>) -> Lowered {
         "none" => op.fill("activation::gelu({self})"),
         _ => op.fill("activation::gelu_approximate({self})"),
     }
+}
+
+/// Outside training, its slope is the mean.
+fn rrelu(op: &Op<'_>) -> Lowered {
+    if op.flag("training", false) {
+        return Err(super::IN_TRAINING.into());
+    }
+    op.fill("activation::leaky_relu({self}, ({lower:f64=0.125} + {upper:f64=0.3333333333333333}) / 2.0)")
 }

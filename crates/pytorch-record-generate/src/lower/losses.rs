@@ -29,6 +29,29 @@ pub const ROWS: &[Row] = &[
             )
         }),
     ),
+    (
+        "binary_cross_entropy",
+        By(|op| {
+            reduced(
+                op,
+                "({target} - 1.0) * (-{self}).log1p().clamp_min(-100.0) - {target} * {self}.log().clamp_min(-100.0)",
+            )
+        }),
+    ),
+    (
+        "smooth_l1_loss",
+        By(|op| reduced(op, "ops::smooth_l1({self} - {target}, {beta:f64=1})")),
+    ),
+    (
+        "huber_loss",
+        By(|op| {
+            reduced(
+                op,
+                "ops::smooth_l1({self} - {target}, {delta:f64=1}) * {delta:f64=1}",
+            )
+        }),
+    ),
+    ("kl_div", By(divergence)),
     ("nll_loss_nd", By(|op| likelihood(op, "{self}"))),
 ];
 
@@ -62,4 +85,14 @@ fn likelihood(op: &Op<'_>, log_probabilities: &str) -> Lowered {
         )),
         _ => reduced(op, &each),
     }
+}
+
+fn divergence(op: &Op<'_>) -> Lowered {
+    reduced(
+        op,
+        match op.flag("log_target", false) {
+            true => "{target}.exp() * ({target} - {self})",
+            false => "ops::xlogy({target}, {target}) - {target} * {self}",
+        },
+    )
 }

@@ -22,9 +22,9 @@ use std::sync::LazyLock;
 
 use self::op::Op;
 use crate::body::sizes::Dimensions;
-use crate::code::tuple;
+use crate::code::{receiver, tuple};
 use crate::error::printable;
-use crate::graph::{Graph, Node};
+use crate::graph::{Graph, Kind, Node};
 
 /// Code, or why there is none.
 type Lowered<T = String> = Result<T, String>;
@@ -56,6 +56,39 @@ const TABLES: [&[Row]; 10] = [
     windows::ROWS,
 ];
 
+const IN_TRAINING: &str = "it runs as in training; call model.eval() before the export";
+
+/// Burn does not do these to booleans.
+const ONLY_ON_NUMBERS: [&str; 14] = [
+    "index_put",
+    "index_fill",
+    "index_copy",
+    "index_add",
+    "scatter",
+    "scatter_add",
+    "scatter_reduce",
+    "diagonal_scatter",
+    "diag",
+    "diag_embed",
+    "maximum",
+    "minimum",
+    "cummax",
+    "cummin",
+];
+/// In a narrow integer type, these wrap around.
+const MAY_OVERFLOW: [&str; 10] = [
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "pow",
+    "square",
+    "neg",
+    "bitwise_not",
+    "__lshift__",
+    "bitwise_left_shift",
+];
+
 static RULES: LazyLock<HashMap<&str, Rule>> = LazyLock::new(|| {
     let rows = TABLES.into_iter().flatten();
     rows.flat_map(|&(names, rule)| names.split(' ').map(move |name| (name, rule)))
@@ -73,10 +106,14 @@ pub struct Refusal {
 
 /// An expression for the node's output, or a tuple of several.
 pub fn lower(node: &Node, graph: &Graph, dimensions: &Dimensions) -> Lowered {
-    let rule = RULES
-        .get(node.op.as_str())
-        .ok_or("Burn has no counterpart")?;
-    let op = Op::new(node, graph, dimensions)?;
+    let rule = RULES.get(node.op.as_str()).ok_or("it is not supported")?;
+    let mut op = Op::new(node, graph, dimensions)?;
+    let is_through_integers = op.output.kind == Kind::Bool
+        && node.outputs.len() == 1
+        && ONLY_ON_NUMBERS.contains(&op.name());
+    if is_through_integers {
+        op.take_booleans_as_integers();
+    }
     let code = match *rule {
         Rule::Code(code) => op.fill(code)?,
         Rule::Batched(rank, code) => op.fill_batched(rank, code)?,
@@ -98,7 +135,17 @@ pub fn lower(node: &Node, graph: &Graph, dimensions: &Dimensions) -> Lowered {
             "its argument `{}` is not supported",
             printable(name)
         )),
-        None => Ok(code),
+        None if is_through_integers => Ok(receiver(&code) + ".bool()"),
+        None => Ok(
+            match op
+                .output
+                .narrow_range()
+                .filter(|_| MAY_OVERFLOW.contains(&op.name()))
+            {
+                Some(range) => format!("ops::wrap({code}, {range:?})"),
+                None => code,
+            },
+        ),
     }
 }
 
@@ -155,7 +202,7 @@ mod tests {
                 Archive::open(&path).filter(|_| path.with_extension("trace-1.pt").exists())
             {
                 let mut graph = archive.graph(&mut Vec::new()).unwrap();
-                crate::clean::clean(&mut graph).unwrap();
+                crate::clean::clean(&mut graph, &mut Vec::new()).unwrap();
                 untested.retain(|&name| graph.nodes.iter().all(|node| node.op != name));
             }
         }

@@ -2,7 +2,7 @@
 
 use super::Rule::{By, Code};
 use super::op::{Op, Operand, option};
-use super::{Lowered, Row};
+use super::{IN_TRAINING, Lowered, Row};
 use crate::code::{binary, list};
 use crate::graph::{Arg, Expr, Kind};
 
@@ -15,6 +15,23 @@ pub const ROWS: &[Row] = &[
     ("matmul", By(|op| matmul(op, "self", "other"))),
     ("mm bmm", By(|op| matmul(op, "self", "mat2"))),
     ("mv", By(|op| matmul(op, "self", "vec"))),
+    ("vdot", By(|op| matmul(op, "self", "other"))),
+    ("inner", By(|op| contraction(op, vec![-1], vec![-1]))),
+    (
+        "tensordot",
+        By(|op| {
+            contraction(
+                op,
+                op.arg("dims_self").ints().unwrap_or_default(),
+                op.arg("dims_other").ints().unwrap_or_default(),
+            )
+        }),
+    ),
+    (
+        "trace",
+        Code("ops::diagonal::<1, _, _>({self}, 0, [0, 1]).sum()"),
+    ),
+    ("cross", By(cross)),
     ("dot", By(|op| matmul(op, "self", "tensor"))),
     ("addmm", By(|op| added_product(op, "mat1", "mat2"))),
     ("baddbmm", By(|op| added_product(op, "batch1", "batch2"))),
@@ -111,6 +128,48 @@ fn einsum(op: &Op<'_>) -> Lowered {
         "{}::einsum({equation:?}, [{}])",
         op.fill("{TENSOR}")?,
         list(operands)
+    ))
+}
+
+/// Sums over pairs of dimensions, and keeps the others in their order.
+fn contraction(op: &Op<'_>, left_dims: Vec<i64>, right_dims: Vec<i64>) -> Lowered {
+    let (left, right) = (op.tensor("self")?, op.tensor("other")?);
+    let mut letters = ('a'..='z').chain('A'..='Z');
+    let [left_labels, mut right_labels] =
+        [&left, &right].map(|side| Vec::from_iter(letters.by_ref().take(side.shape.len())));
+    for (&one, &other) in left_dims.iter().zip(&right_dims) {
+        let shared = left_labels
+            .get(op.axis(one, left.shape.len())?)
+            .zip(right_labels.get_mut(op.axis(other, right.shape.len())?));
+        shared
+            .map(|(label, place)| *place = *label)
+            .ok_or("it contracts a scalar")?;
+    }
+    let kept: String = left_labels
+        .iter()
+        .chain(&right_labels)
+        .filter(|label| left_labels.contains(label) != right_labels.contains(label))
+        .collect();
+    let equation = format!(
+        "{},{}->{kept}",
+        String::from_iter(&left_labels),
+        String::from_iter(&right_labels)
+    );
+    op.fill(&format!(
+        "{{TENSOR}}::einsum({equation:?}, [{{self}}.into(), {{other}}.into()])"
+    ))
+}
+
+/// By default it takes the first dimension of size 3.
+fn cross(op: &Op<'_>) -> Lowered {
+    let first = op
+        .output
+        .shape
+        .iter()
+        .position(|size| *size == Expr::Int(3))
+        .unwrap_or(0);
+    op.fill(&format!(
+        "{{self:out}}.cross({{other:out}}, {{dim:dim={first}}})"
     ))
 }
 
@@ -246,8 +305,6 @@ fn weight_norm(op: &Op<'_>) -> Lowered {
         "{{v}} * ({{g:out}} / ops::norm({{v}}, &[{dims}], 2.0))"
     ))
 }
-
-const IN_TRAINING: &str = "it runs as in training; call model.eval() before the export";
 
 fn dropout(op: &Op<'_>) -> Lowered {
     op.ignore(&["p"]);

@@ -33,6 +33,7 @@ pub struct Op<'a> {
     pub output: TensorType,
     dimensions: &'a Dimensions,
     read: RefCell<HashSet<String>>,
+    has_booleans_as_integers: bool,
 }
 
 /// A tensor's expression.
@@ -67,7 +68,13 @@ impl<'a> Op<'a> {
             output,
             dimensions,
             read: RefCell::default(),
+            has_booleans_as_integers: false,
         })
+    }
+
+    /// The output's elements, and those that go into it. Masks and indices stay.
+    pub fn take_booleans_as_integers(&mut self) {
+        (self.has_booleans_as_integers, self.output.kind) = (true, Kind::Int);
     }
 
     pub fn name(&self) -> &'a str {
@@ -135,7 +142,13 @@ impl<'a> Op<'a> {
     }
 
     pub fn optional(&self, name: &str) -> Option<Operand> {
-        self.operand(self.arg(name))
+        self.operand(self.arg(name)).map(|tensor| {
+            if self.has_booleans_as_integers {
+                tensor.numeric()
+            } else {
+                tensor
+            }
+        })
     }
 
     pub fn tensor(&self, name: &str) -> Lowered<Operand> {
@@ -265,7 +278,7 @@ impl<'a> Op<'a> {
     /// A `usize`. `role` names it, should it become a setting.
     pub fn size(&self, size: &Expr, role: &str) -> Lowered {
         match size {
-            Expr::Int(..0) => Err("it has a negative size".into()),
+            Expr::Int(..0) => Err("it has a size".into()),
             Expr::Int(len) => Ok(size_hole(role, len)),
             _ if !self.dimensions.can_give(size) => {
                 Err("its size depends on a tensor's values".into())
@@ -280,6 +293,10 @@ impl<'a> Op<'a> {
             (part.is_float() || !self.may_be_negative(part))
                 .then(|| borrowed(self.graph.values.shared(Type::Size(part.clone()))))
         };
+        if size.is_condition() {
+            let mut in_condition = |part: &Expr| variable(part).filter(|_| !part.is_condition());
+            return format!("{of_type}::from({})", spell(size, "i64", &mut in_condition));
+        }
         spell(size, of_type, &mut variable)
     }
 
@@ -293,7 +310,7 @@ impl<'a> Op<'a> {
             }
             (Some(_), ..) => Err("it has a number that Burn's 32-bit integers cannot hold".into()),
             (_, Some(size), Kind::Float) => Ok(self.number(&size, "f64")),
-            (_, Some(size), Kind::Int) if !size.is_condition() => Ok(self.number(&size, "i64")),
+            (_, Some(size), Kind::Int) => Ok(self.number(&size, "i64")),
             _ => Err(format!("its `{role}` must be a number")),
         }
     }

@@ -57,7 +57,7 @@ fn layer(op: &Op<'_>) -> Lowered {
         return Err("packed sequences are not supported".into());
     }
     if op.flag("dropout", false) & op.flag("train", false) {
-        return Err("it runs as in training; call model.eval() before the export".into());
+        return Err(super::IN_TRAINING.into());
     }
     let (parameters, has_biases) = (op.tensors("params")?, op.flag("has_biases", true));
     let directions = if op.flag("bidirectional", false) {

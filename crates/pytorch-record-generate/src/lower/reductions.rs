@@ -53,6 +53,21 @@ pub const ROWS: &[Row] = &[
     ("pairwise_distance", By(pair_distance)),
     ("cdist", By(distances)),
     ("histc", By(histogram)),
+    ("searchsorted", By(search)),
+    (
+        "isin",
+        Code("ops::is_in({elements:float}, {test_elements:float}.reshape([-1]))"),
+    ),
+    ("median", By(median)),
+    (
+        "aminmax",
+        By(|op| {
+            Ok(tuple(vec![
+                reduce(op, op.subject()?, "min")?,
+                reduce(op, op.subject()?, "max")?,
+            ]))
+        }),
+    ),
     (
         "bucketize",
         Code("ops::bucketize({self:float}, {boundaries:float}, {right:flag=0})"),
@@ -94,7 +109,13 @@ fn with_helper(op: &Op<'_>, helper: &str, more: &str) -> Lowered {
 
 fn extreme(op: &Op<'_>) -> Lowered {
     if op.has("other") {
-        return op.fill(&format!("{{self:out}}.{}_pair({{other:out}})", op.name()));
+        let kind = op.output.kind.max(Kind::Int);
+        let pair = op.broadcast("self", kind)?.call(&format!(
+            "{}_pair({})",
+            op.name(),
+            op.broadcast("other", kind)?
+        ));
+        return Ok(op.of_kind(pair, kind));
     }
     let values = reduce(op, op.subject()?.numeric(), op.name())?;
     Ok(if op.node.outputs.len() == 1 {
@@ -297,4 +318,30 @@ fn histogram(op: &Op<'_>) -> Lowered {
     let counts =
         op.fill("ops::histogram({self:float}, {bins:usize=100}, {min:f64=0}, {max:f64=0})")?;
     Ok(op.of_kind(counts, Kind::Int))
+}
+
+fn search(op: &Op<'_>) -> Lowered {
+    if op.subject()?.rank() != 1 {
+        return Err("only one sorted sequence is supported".into());
+    }
+    op.ignore(&["out_int32"]);
+    op.fill("ops::bucketize({self:float}, {sorted_sequence:float}, {right:flag=0})")
+}
+
+fn median(op: &Op<'_>) -> Lowered {
+    match (op.node.outputs.len(), op.has("dim")) {
+        (1, false) => op.fill("ops::median({self}.reshape([-1]), 0)"),
+        (1, true) => {
+            let dim = op.dim("dim", 0)?;
+            Ok(finish(
+                op,
+                &Operand {
+                    code: op.fill("ops::median({self}, {dim:dim})")?,
+                    ..op.subject()?
+                },
+                &[dim],
+            ))
+        }
+        _ => Err("only its values are supported".into()),
+    }
 }

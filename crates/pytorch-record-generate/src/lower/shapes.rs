@@ -7,16 +7,16 @@ use crate::code::{hole, list, tuple};
 use crate::graph::{Arg, Expr, Func};
 
 pub const ROWS: &[Row] = &[
-    ("view reshape _unsafe_view", By(reshape)),
+    ("view reshape", By(reshape)),
     ("view_as reshape_as", By(|op| like_other(op, "reshape"))),
     ("expand_as", By(|op| like_other(op, "expand"))),
-    ("expand broadcast_to", By(expand)),
+    ("expand", By(expand)),
     ("flatten", By(flatten)),
     ("unflatten", By(unflatten)),
     ("squeeze", By(squeeze)),
     ("unsqueeze", By(unsqueeze)),
     (
-        "transpose swapdims",
+        "transpose",
         By(|op| swap(op, op.dim("dim0", 0)?, op.dim("dim1", 0)?)),
     ),
     (
@@ -38,8 +38,10 @@ pub const ROWS: &[Row] = &[
         By(|op| permute(op, (0..op.output.rank()).rev().collect())),
     ),
     ("permute", By(|op| permute(op, op.dims("dims")?))),
-    ("movedim moveaxis", By(move_dims)),
+    ("movedim", By(move_dims)),
     ("flip", Code("{self}.flip([{dims:dims}])")),
+    ("fliplr", Code("{self}.flip([1])")),
+    ("flipud", Code("{self}.flip([0])")),
     ("roll", By(roll)),
     ("cat", By(|op| join(op, "cat", op.output.rank()))),
     ("stack", By(stack)),

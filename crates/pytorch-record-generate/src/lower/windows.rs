@@ -1,6 +1,6 @@
 //! Convolutions, pools and resampling.
 
-use super::Rule::{Batched, By, Each};
+use super::Rule::{Batched, By, Code, Each};
 use super::op::Op;
 use super::{Lowered, Row};
 use crate::code::{list, size_hole};
@@ -88,6 +88,15 @@ pub const ROWS: &[Row] = &[
         By(|op| resize(op, "SmoothLinear")),
     ),
     ("_upsample_bicubic2d_aa", By(|op| resize(op, "SmoothCubic"))),
+    (
+        "max_pool1d_with_indices max_pool2d_with_indices",
+        By(max_pool_with_indices),
+    ),
+    (
+        "max_unpool2d",
+        Code("ops::max_unpool({self}, {indices}, {output_size:x2})"),
+    ),
+    ("affine_grid_generator", By(affine_grid)),
     ("grid_sampler", By(grid_sample)),
 ];
 
@@ -236,4 +245,23 @@ fn grid_sample(op: &Op<'_>) -> Lowered {
         "GridSampleOptions::new(InterpolateMode::{mode}).with_padding_mode(GridSamplePaddingMode::{padding}).with_align_corners({{align_corners:flag}})"
     );
     op.fill(&format!("{{input}}.grid_sample_2d({{grid}}, {options})"))
+}
+
+fn max_pool_with_indices(op: &Op<'_>) -> Lowered {
+    if op.output.rank() != axes(op) + 2 {
+        return Err("its input must have a batch".into());
+    }
+    max_pool(op)
+}
+
+fn affine_grid(op: &Op<'_>) -> Lowered {
+    let sizes = op
+        .per_axis("size", 4, &Arg::None)
+        .map_err(|_| "only grids of two dimensions are supported")?;
+    Ok(format!(
+        "ops::affine_grid({}, [{}], {})",
+        op.subject()?,
+        list(&sizes[2..]),
+        op.fill("{align_corners:flag}")?
+    ))
 }

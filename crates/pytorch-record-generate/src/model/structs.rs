@@ -321,6 +321,11 @@ impl Model {
                 }
                 _ => names::snake(python),
             };
+            let wanted = if names::OF_THE_DERIVE.contains(&wanted.as_str()) {
+                wanted + "_"
+            } else {
+                wanted
+            };
             names.push(if wanted == *python {
                 wanted
             } else {

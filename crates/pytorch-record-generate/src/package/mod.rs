@@ -104,15 +104,26 @@ impl Package {
     }
 
     /// It comes after the modules.
-    pub fn add_library(&mut self, loading: &Loading, args: &GenerateArgs) {
+    pub fn add_library(&mut self, loading: Option<&Loading>, args: &GenerateArgs) {
+        let modules: String = self
+            .modules
+            .iter()
+            .map(|module| format!("mod {module};\n"))
+            .collect();
+        let Some(loading) = loading else {
+            return self.add_file(
+                "src/lib.rs",
+                format!(
+                    include_str!("../templates/lib_without_weights.rs.txt"),
+                    root = self.root,
+                    modules = modules
+                ),
+            );
+        };
         let text = format!(
             include_str!("../templates/lib.rs.txt"),
             root = self.root,
-            modules = self
-                .modules
-                .iter()
-                .map(|module| format!("mod {module};\n"))
-                .collect::<String>(),
+            modules = modules,
             weights = path_literal(&loading.source, &args.out),
             rules = loading.calls.concat(),
         );

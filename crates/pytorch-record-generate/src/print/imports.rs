@@ -26,7 +26,7 @@ const SOURCES: [(&str, &str); 8] = [
         "burn::tensor",
         "IndexingUpdateOp Slice activation:: module::",
     ),
-    ("burn::tensor::kind", "Basic Numeric"),
+    ("burn::tensor::kind", "Basic Numeric Ordered"),
     ("pytorch_record", "Scope"),
     ("crate", "ops:: sizes::"),
 ];

@@ -165,7 +165,9 @@ impl StructPrinter<'_> {
                 .map(|(name, of_type)| format!("{name}: {of_type}"))
                 .chain([String::new()]),
         );
-        let trace = if statements.contains("trace.") {
+        let trace = if statements.match_indices("trace.").any(|(at, _)| {
+            !statements[..at].ends_with(|c: char| c == '.' || c == '_' || c.is_alphanumeric())
+        }) {
             "trace"
         } else {
             "_trace"

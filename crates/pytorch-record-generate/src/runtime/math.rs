@@ -262,3 +262,29 @@ pub fn as_device_int<const D: usize>(x: Tensor<D, Int>) -> Tensor<D, Int> {
     let dtype = x.device().settings().int_dtype;
     x.cast(dtype)
 }
+
+/// `torch.nn.functional.smooth_l1_loss` of a difference, without a reduction.
+pub fn smooth_l1<const D: usize>(difference: Tensor<D>, beta: f64) -> Tensor<D> {
+    let near = difference.clone().abs().clamp_max(beta);
+    difference.abs() - near.clone() + near.square() * if beta > 0.0 { 0.5 / beta } else { 0.0 }
+}
+
+/// `x * log(y)`, which is 0 where `x` is.
+pub fn xlogy<const D: usize>(x: Tensor<D>, y: Tensor<D>) -> Tensor<D> {
+    x.clone() * choose(x.equal_elem(0.0), y.ones_like(), y).log()
+}
+
+/// `torch.isin`.
+pub fn is_in<const D: usize>(x: Tensor<D>, set: Tensor<1>) -> Tensor<D, Bool> {
+    let dims = x.dims();
+    x.reshape([-1, 1])
+        .equal(set.unsqueeze())
+        .any_dim(1)
+        .reshape(dims)
+}
+
+/// `torch.median` with `keepdim`: of two in the middle, the lower.
+pub fn median<const D: usize, K: Ordered>(x: Tensor<D, K>, dim: usize) -> Tensor<D, K> {
+    let middle = (x.dims()[dim] - 1) / 2;
+    x.sort(dim).narrow(dim, middle, 1)
+}

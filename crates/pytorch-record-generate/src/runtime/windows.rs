@@ -177,3 +177,51 @@ fn taps(filter: Filter, place: f32, step: f32, len: usize, align_corners: bool) 
         }
     }
 }
+
+/// `torch.nn.functional.max_unpool2d`.
+pub fn max_unpool<const D: usize>(
+    x: Tensor<D>,
+    indices: Tensor<D, Int>,
+    [height, width]: [usize; 2],
+) -> Tensor<D> {
+    let mut dims = x.dims();
+    let planes = dims[..D - 2].iter().product();
+    [dims[D - 2], dims[D - 1]] = [height, width];
+    let zeros = Tensor::zeros([planes, height * width], (&x.device(), x.dtype()));
+    let flat = [planes as i64, -1];
+    zeros
+        .scatter(
+            1,
+            indices.reshape(flat),
+            x.reshape(flat),
+            IndexingUpdateOp::Assign,
+        )
+        .reshape(dims)
+}
+
+/// `torch.nn.functional.affine_grid`, for images.
+pub fn affine_grid(
+    theta: Tensor<3>,
+    [height, width]: [usize; 2],
+    align_corners: bool,
+) -> Tensor<4> {
+    let line = |len: usize| {
+        let end = if align_corners && len > 1 {
+            1.0
+        } else {
+            1.0 - 1.0 / len as f64
+        };
+        linspace(-end, end, len, &theta.device())
+    };
+    let [across, down] = [
+        line(width).unsqueeze_dim::<2>(0),
+        line(height).unsqueeze_dim(1),
+    ]
+    .map(|line| line.expand([height, width]));
+    let points = Tensor::stack::<3>(vec![across.clone(), down, across.ones_like()], 2);
+    let batch = theta.dims()[0];
+    points
+        .reshape([1, height * width, 3])
+        .matmul(theta.transpose())
+        .reshape([batch, height, width, 2])
+}

@@ -10,7 +10,7 @@ use pytorch_record::Scope;
 
 use crate::{ops, sizes};
 
-/// `TinyGpt`, from `exports.py:63`.
+/// `TinyGpt`, from `exports.py:64`.
 #[derive(Module, Debug)]
 pub struct TinyGpt {
     pub position_ids: Tensor<1, Int>,
@@ -70,7 +70,7 @@ impl TinyGpt {
     }
 }
 
-/// `Block`, from `exports.py:45`.
+/// `Block`, from `exports.py:46`.
 #[derive(Module, Debug)]
 pub struct Block {
     pub norm: Option<LayerNorm>,
@@ -114,7 +114,7 @@ impl Block {
     }
 }
 
-/// `Attention`, from `exports.py:31`.
+/// `Attention`, from `exports.py:32`.
 #[derive(Module, Debug)]
 pub struct Attention {
     pub qkv: Linear,
