@@ -17,6 +17,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 import math
 import os
@@ -180,23 +181,26 @@ def _program(model: nn.Module, samples: list[dict[str, Any]]) -> tuple[torch.exp
         args, kwargs = _as_call(tree_unflatten(given, layout))
         return model(*args, **kwargs)
 
-    branching = [places for places in alike.values() if _differs_at_size_1(program, run, leaves, places)]
+    # One that is the sum of two others follows them, as a mask over a cache and the new tokens does.
+    sums = {(a[0] + b[0], a[1] + b[1]): (a, b) for a, b in itertools.combinations(alike, 2)}
+
+    def with_size_1(sizes: tuple[int, int]) -> list[Any]:
+        lengths = {total: total[0] - sizes[0] + 1 for total, parts in sums.items() if sizes in parts} | {sizes: 1}
+        narrowed = list(leaves)
+        for group, length in lengths.items():
+            for number, dim in alike.get(group, []):
+                narrowed[number] = narrowed[number].narrow(dim, 0, length).contiguous()
+        return narrowed
+
+    branching = [alike[sizes] for sizes in alike if sizes not in sums and _differs(program, run, with_size_1(sizes))]
     tensors = [number for number, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     return program, {"above_one": [(tensors.index(number), dim) for places in branching for number, dim in places]}
 
 
-def _differs_at_size_1(
-    program: torch.export.ExportedProgram,
-    run: Callable[[list[Any]], Any],
-    leaves: list[Any],
-    places: list[tuple[int, int]],
-) -> bool:
+def _differs(program: torch.export.ExportedProgram, run: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
     """Export assumes that a dynamic size is above 1, and leaves no guard where the model asks."""
     from torch.utils._pytree import tree_leaves
 
-    leaves = list(leaves)
-    for number, dim in places:
-        leaves[number] = leaves[number].narrow(dim, 0, 1).contiguous()
     try:
         expected = [x.flatten().double() for x in tree_leaves(run(_duplicate(leaves))) if isinstance(x, Tensor)]
     except Exception:
