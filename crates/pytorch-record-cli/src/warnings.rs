@@ -15,7 +15,12 @@ pub fn show() {
 impl Log for Warnings {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.level() <= Level::Warn
-            && ["pytorch_record::hub", "pytorch_record::save"].contains(&metadata.target())
+            && [
+                "pytorch_record::hub",
+                "pytorch_record::open",
+                "pytorch_record::save",
+            ]
+            .contains(&metadata.target())
     }
 
     fn log(&self, record: &Record<'_>) {

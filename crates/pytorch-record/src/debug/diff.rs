@@ -81,6 +81,13 @@ impl Tolerances {
     }
 }
 
+fn check_readable(source: &Opened, entry: &Entry) -> Result<()> {
+    match entry.tensor.problem() {
+        Some(problem) => Err(source.error(problem.clone().within(&entry.key))),
+        None => Ok(()),
+    }
+}
+
 impl Diff {
     pub(crate) fn of(a: &Opened, b: &Opened, tolerances: Tolerances) -> Result<Self> {
         tolerances.check()?;
@@ -91,6 +98,9 @@ impl Diff {
             if let Some(pair) = twin.and_then(|twin| tolerances.pair(entry, twin)) {
                 pairs.push(pair);
                 row_of_pair.push(differences.len());
+            } else if let Some(twin) = twin {
+                // The shape of an unreadable tensor need not be its own.
+                check_readable(a, entry).and(check_readable(b, twin))?;
             }
             differences.push(Difference::unmeasured(Some(entry), twin));
         }

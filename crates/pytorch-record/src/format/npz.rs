@@ -41,15 +41,16 @@ pub fn open(archive: &Archive) -> Result<Checkpoint> {
 /// `None` for text and dates, which are no tensors in a pickle either.
 fn array(archive: &Archive, name: &str) -> Result<Option<Tensor>> {
     static HEADER: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"(?s-u)^\x93NUMPY(?:\x01...|[\x02\x03].....)\{'descr': (?:'(.)([^']*)'|\[.*?\]), 'fortran_order': (True|False), 'shape': \(([0-9, ]*)\),? *\} *\n").expect("a valid pattern")
+        Regex::new(r"(?s-u)^\x93NUMPY(?:\x01...|[\x02\x03].....)\{'descr': (?:'(.)([^']*)'|\[.*?\]), 'fortran_order': (True|False), 'shape': \(([0-9L, ]*)\),? *\} *\n").expect("a valid pattern")
     });
     let corrupt = || error!(Damaged, "its header is not what NumPy writes");
     let head = archive.head(name, LONGEST_HEADER)?;
     let header = HEADER.captures(&head).ok_or_else(corrupt)?;
     let part = |number| header.get(number).map_or(&[][..], |part| part.as_bytes());
     let sizes = String::from_utf8_lossy(part(4));
+    // Python 2 ends a size in `L`.
     let shape: Option<Dims> = sizes
-        .split([',', ' '])
+        .split([',', ' ', 'L'])
         .filter(|size| !size.is_empty())
         .map(|size| size.parse().ok())
         .collect();

@@ -71,7 +71,7 @@ pub fn open(blob: &Blob) -> Result<Checkpoint> {
         });
     }
     if end != blob.len {
-        log::warn!(target: "pytorch_record", "{} follow the last tensor of a safetensors file, and are ignored", crate::text::byte_size(blob.len - end));
+        log::warn!(target: "pytorch_record::open", "{} follow the last tensor of a safetensors file, and are ignored", crate::text::byte_size(blob.len - end));
     }
     let values = metadata.map(Values::Metadata).unwrap_or_default();
     Ok(Checkpoint {

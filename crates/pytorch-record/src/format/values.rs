@@ -9,7 +9,7 @@ use super::checkpoint::Values;
 use super::container;
 use super::pickle::{Id, Object, Pickle, Value};
 use super::torch::rebuild::is_tensor_call;
-use super::torch::{labels, numpy};
+use super::torch::{labels, names, numpy};
 use crate::error::{Result, bail, error};
 use crate::key::Key;
 use crate::tensor::Tensor;
@@ -208,6 +208,7 @@ impl Converter<'_> {
             Some(_) if is_tensor_call(self.pickle, value) => {
                 (self.query.find_tensor)(key).and_then(|tensor| scalar(labels::number(&tensor)?))
             }
+            Some(_) if names::wrapped_attributes(self.pickle, value).is_some() => None,
             Some(id) if self.ancestors.contains(&id) => None,
             Some(_) if self.ancestors.len() == MOST_LEVELS => {
                 bail!(
