@@ -59,6 +59,27 @@ pub fn zip(entries: &[(&str, &[u8])], method: CompressionMethod) -> Vec<u8> {
     writer.finish().unwrap().into_inner()
 }
 
+/// A folder's files, each with `prefix` before its name.
+pub fn zip_of_folder(folder: &std::path::Path, prefix: &str) -> Vec<u8> {
+    let read = |entry: std::fs::DirEntry| {
+        (
+            format!("{prefix}{}", entry.file_name().display()),
+            std::fs::read(entry.path()).unwrap(),
+        )
+    };
+    let files: Vec<_> = folder
+        .read_dir()
+        .unwrap()
+        .map(Result::unwrap)
+        .map(read)
+        .collect();
+    let entries: Vec<_> = files
+        .iter()
+        .map(|(name, bytes)| (name.as_str(), bytes.as_slice()))
+        .collect();
+    zip(&entries, CompressionMethod::DEFLATE)
+}
+
 /// A torch zip of one pickled object and the storage `0`.
 pub fn torch_zip(object: &[u8], storage: &[u8]) -> Vec<u8> {
     let pickle = [b"\x80\x02", object, b"."].concat();

@@ -84,6 +84,18 @@ def without_collectives(name: str, _rank: int) -> None:
     expect(name, model.state_dict())
 
 
+def disagreeing(name: str, rank: int) -> None:
+    """Two steps' files in one folder, and a weight that is each rank's own."""
+    model = Small()
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    state = {"wide.bias": model.wide.bias.data}
+    checkpoint.save(state | {"step": 10 + rank}, checkpoint_id=f"{name}/dcp_steps", use_collectives=False)
+    own = torch.full((2,), float(rank))
+    for case, extra in {"steps": {"step": 10 + rank}, "experts": {"expert": own, "norm.running_mean": own}}.items():
+        Path(name, case).mkdir(exist_ok=True)
+        torch.save(state | extra, f"{name}/{case}/rank{rank}.pt")
+
+
 def zero(name: str, rank: int, stage: int) -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     model = Small().bfloat16()
@@ -97,7 +109,8 @@ def zero(name: str, rank: int, stage: int) -> None:
     engine.save_checkpoint(name)
     distributed.barrier()
     if rank == 0:
-        Path(name, "zero_to_fp32.py").unlink()
+        for script in Path(name).glob("*.py"):
+            script.unlink()
         # At stage 1, DeepSpeed's script leaves out what is frozen.
         expect(name, {"wide.bias": model.wide.bias} | get_fp32_state_dict_from_zero_checkpoint(name))
 
@@ -123,6 +136,7 @@ with fresh_folder("ranks"):
     together("replicas", 4, partial(dtensors, mesh={"replicas": 2, "dp": 2}, file="rank{}.pt"))
     together("tensor_parallel", 4, partial(dtensors, mesh={"dp": 2, "tp": 2}, file="model-{}.pt"))
     together("without_collectives", 3, without_collectives)
+    together("disagreeing", 2, disagreeing)
     for stage in 1, 2, 3:
         together(f"zero{stage}", 3, partial(zero, stage=stage))
     together("llama2", 2, partial(consolidated, embedding=model_parallel.layers.ParallelEmbedding))

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use pytorch_record::LoadArgs;
-use pytorch_record_tests::{fixture, open, read_all, refused};
+use pytorch_record_tests::{build, fixture, open, read_all, refused};
 use tempfile::TempDir;
 
 const CASES: [&str; 9] = [
@@ -128,4 +128,85 @@ fn plain_files_of_ranks_are_named_as_possible_slices() {
         std::fs::copy(fixture("containers/model.pt"), folder.path().join(name)).unwrap();
     }
     refused(read_all(folder.path()), &["slices", "rank_0.pt"]);
+}
+
+#[test]
+fn files_of_two_steps_are_not_spliced() {
+    for case in ["steps", "dcp_steps"] {
+        refused(
+            read_all(fixture(&format!("ranks/disagreeing/{case}"))),
+            &["step 10", "11", "not from one save"],
+        );
+    }
+}
+
+#[test]
+fn ranks_may_differ_in_statistics_but_not_in_a_plain_weight() {
+    let record = open(fixture("ranks/disagreeing/experts"));
+    refused(
+        record.tensor("expert").unwrap().to_f32(),
+        &["every rank", "differ"],
+    );
+    assert_eq!(
+        record
+            .tensor("norm.running_mean")
+            .unwrap()
+            .to_f32()
+            .unwrap(),
+        [0.0; 2]
+    );
+}
+
+#[test]
+fn epochs_are_not_ranks() {
+    let folder = tempfile::tempdir().unwrap();
+    for epoch in 0..4 {
+        let file = fixture(&format!(
+            "ranks/fsdp/model_world_size_3_rank_{}.pt",
+            epoch % 3
+        ));
+        std::fs::copy(file, folder.path().join(format!("epoch_{epoch}.pt"))).unwrap();
+    }
+    refused(read_all(folder.path()), &["several sets", "epoch_3.pt"]);
+}
+
+#[test]
+fn a_step_does_not_hide_the_weights_beside_it() {
+    let folder = without("zero2", "latest");
+    std::fs::copy(
+        fixture("containers/model.pt"),
+        folder.path().join("rng_state_0.pth"),
+    )
+    .unwrap();
+    assert_eq!(
+        read_all(folder.path()).unwrap(),
+        read_all(fixture("ranks/zero2.safetensors")).unwrap()
+    );
+    std::fs::copy(
+        fixture("containers/model.pt"),
+        folder.path().join("final.pt"),
+    )
+    .unwrap();
+    refused(read_all(folder.path()), &["several sets", "final.pt"]);
+}
+
+#[test]
+fn a_set_opens_inside_an_archive() {
+    for (case, prefix) in [
+        ("fsdp", ""),
+        ("without_collectives", "run/"),
+        ("llama3", "run/"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("ranks.zip");
+        std::fs::write(
+            &path,
+            build::zip_of_folder(&fixture(&format!("ranks/{case}")), prefix),
+        )
+        .unwrap();
+        assert_eq!(
+            read_all(path).unwrap(),
+            read_all(fixture(&format!("ranks/{case}.safetensors"))).unwrap()
+        );
+    }
 }

@@ -9,7 +9,7 @@ use super::folder::{self, Folder, LocalFolder, Subfolder, Weights, names};
 use super::sniff::{self, Content};
 use super::torch::{dcp, unzipped};
 use super::{container, ranks, shards, wrapper};
-use crate::error::{Result, bail};
+use crate::error::{ErrorKind, Result, bail};
 use crate::io::{Blob, parent_folder};
 use crate::text;
 
@@ -132,11 +132,8 @@ fn open_unzipped(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
 
 fn open_folder(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
     let names = folder.names()?;
-    if !folder::has_standard_weights(&names) {
-        let of_ranks = dcp::open_without_collectives(&folder, &names).transpose();
-        if let Some(joined) = of_ranks.or_else(|| ranks::open_set(&folder, &names).transpose()) {
-            return joined;
-        }
+    if let Some(joined) = open_ranks(&folder, &names)? {
+        return Ok(joined);
     }
     if names.iter().any(|name| name == unzipped::PICKLE) && unzipped::is_in(&*folder) {
         return open_unzipped(folder);
@@ -175,13 +172,61 @@ fn open_in(folder: Arc<dyn Folder>, path: &str) -> Result<Checkpoint> {
 fn open_file(file: &Blob, name: &str, folder: Arc<dyn Folder>) -> Result<Checkpoint> {
     let checkpoint = match sniff::identify(file)? {
         Content::Json => shards::open_index(file, &*folder, &container::open)?,
-        _ => container::open(file)?,
+        _ => match container::open(file) {
+            // It holds several checkpoints.
+            Err(error) if error.kind() == ErrorKind::Usage => {
+                open_archived_ranks(file)?.ok_or(error)?
+            }
+            opened => opened?,
+        },
     };
     ranks::check_is_whole(&checkpoint, name, &*folder)?;
     Ok(Checkpoint {
-        folder: Some(folder),
+        folder: checkpoint.folder.clone().or(Some(folder)),
         ..checkpoint
     })
+}
+
+/// They may lie in the one folder that the archive was made of.
+fn open_archived_ranks(archive: &Blob) -> Result<Option<Checkpoint>> {
+    let Ok(mut folder) = wrapper::as_folder(archive, container::outermost(archive)) else {
+        return Ok(None);
+    };
+    let names = folder.names()?;
+    if let Some((top, _)) = names.first().and_then(|name| name.split_once('/'))
+        && names
+            .iter()
+            .all(|name| name.starts_with(&format!("{top}/")))
+    {
+        folder = Arc::new(Subfolder::new(folder, top));
+    }
+    let names = folder.names()?;
+    let joined = if names.iter().any(|name| name == names::DCP_METADATA) {
+        Some(dcp::open(folder)?)
+    } else {
+        open_ranks(&folder, &names)?
+    };
+    Ok(joined.map(|joined| Checkpoint {
+        files: archive.path().into_iter().map(Into::into).collect(),
+        ..joined
+    }))
+}
+
+/// A step in a subfolder does not hide the weights beside it.
+fn open_ranks(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Checkpoint>> {
+    if folder::has_standard_weights(names) {
+        return Ok(None);
+    }
+    let at_top: Vec<_> = names
+        .iter()
+        .filter(|name| !name.contains('/'))
+        .cloned()
+        .collect();
+    let has_weights_at_top = at_top.iter().any(|name| names::is_weights(name));
+    match dcp::open_without_collectives(folder, names)? {
+        None => ranks::open_set(folder, if has_weights_at_top { &at_top } else { names }),
+        joined => Ok(joined),
+    }
 }
 
 fn hub_address(path: &Path) -> Option<&str> {

@@ -113,16 +113,22 @@ pub fn open_sole_member(
         ),
     };
     let open = |member: &Blob| nesting.deeper()?.open(member);
+    let folder: Arc<dyn Folder> = Arc::new(Subfolder::new(archive.clone(), names::folder_of(name)));
     let inner = archive.open(name, true).and_then(|member| {
         if !names::is_index(name) {
             return open(&member);
         }
-        let folder = Subfolder::new(archive.clone(), names::folder_of(name));
-        shards::open_index(&member, &folder, &open)
+        shards::open_index(&member, &*folder, &open)
     });
     let inner = inner.map_err(|error| error.within(name))?;
+    // Without a config of its own, the one beside the archive counts.
+    let has_config = folder
+        .names()?
+        .iter()
+        .any(|name| name.ends_with(names::CONFIG) && !name.contains('/'));
     Ok(Checkpoint {
         format: format!("{} in {kind}", inner.format),
+        folder: inner.folder.clone().or(has_config.then_some(folder)),
         ..inner
     })
 }

@@ -26,6 +26,7 @@ static PART: LazyLock<Regex> = LazyLock::new(|| {
 struct Params {
     dim: usize,
     n_heads: Option<usize>,
+    n_kv_heads: Option<usize>,
     head_dim: Option<usize>,
 }
 
@@ -133,7 +134,7 @@ impl Params {
             (&[outputs, _], "weight") if BY_INPUTS.contains(&module) && outputs == self.dim => 1,
             // It depends on the model's generation.
             (&[_, width], "weight") if module == "tok_embeddings" => usize::from(width < self.dim),
-            ([_], _) if module.ends_with("norm") || key == "rope.freqs" => {
+            ([_], _) if module.ends_with("norm") || key.ends_with("rope.freqs") => {
                 let twin = |slice: &Tensor| Twin {
                     tensor: slice.clone(),
                     claim: "every slice should hold it whole".into(),
@@ -148,6 +149,14 @@ impl Params {
                 ));
             }
         };
+        if ["wk", "wv"].contains(&module)
+            && self.n_kv_heads.is_some_and(|heads| heads < slices.len())
+        {
+            bail!(
+                Unsupported,
+                "there are fewer key-value heads than ranks, so its slices repeat; merge them with Meta's tools"
+            );
+        }
         Tensor::concat(slices, axis)
     }
 }

@@ -1,16 +1,20 @@
 //! Files that each rank wrote with `torch.save` of its `DTensor`s, as with FSDP2.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, LazyLock};
 
 use foldhash::{HashMap, HashSet};
 use regex::Regex;
 
+use super::counters;
 use super::files::{Numbered, joined, open_part};
 use crate::error::{Error, Result, bail, error};
 use crate::format::checkpoint::{Checkpoint, Stored};
 use crate::format::folder::{Folder, Subfolder, names};
 use crate::format::torch::dtensor::Share;
+use crate::key::Key;
+use crate::tensor::expression::Twin;
 use crate::tensor::{Tensor, Tile, covers_once};
 use crate::text;
 
@@ -20,6 +24,8 @@ struct Gathered {
     first: Stored,
     /// Empty for a plain tensor, which every rank has whole.
     shares: Vec<(Result<Share>, Tensor)>,
+    /// Each rank's plain tensor.
+    copies: Vec<Tensor>,
 }
 
 pub fn open(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Checkpoint>> {
@@ -39,15 +45,12 @@ pub fn open(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Checkpo
     }
     let set = match &sets[..] {
         [only] if says_so || only.0.len() > 1 => only,
+        several if says_so => return refuse_several_saves(several).map(|()| None),
         _ => return Ok(None),
     };
-    let has_shares = |part: Checkpoint| {
-        part.subclasses
-            .iter()
-            .any(|subclass| subclass.share.is_some())
-    };
-    match open_part(&**folder, set.first(), false).map(has_shares) {
-        Ok(true) => {}
+    match open_part(&**folder, set.first(), false).map(|part| mesh_size(&part)) {
+        // More files than ranks are numbered by something else, such as epochs.
+        Ok(Some(ranks)) if says_so || set.0.len() <= ranks => {}
         Err(error) if says_so => return Err(error),
         _ if says_so && set.0.len() > 1 && set.first().to_lowercase().contains("rank") => bail!(
             Usage,
@@ -58,11 +61,8 @@ pub fn open(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Checkpo
         _ => return Ok(None),
     }
     let mut parts = set.open(&**folder)?;
-    let shares = parts
-        .iter()
-        .flat_map(|part| &part.subclasses)
-        .filter_map(|subclass| subclass.share.as_ref()?.as_ref().ok());
-    set.check_complete(shares.map(|share| share.ranks).max().unwrap_or(0))?;
+    set.check_complete(parts.iter().filter_map(mesh_size).max().unwrap_or(0))?;
+    counters::check_one_save(&parts)?;
     let whole = joined("DTensors", parts.len(), &parts);
     let tensors = join(&mut parts, "the files are not from one save");
     let first = parts.swap_remove(0);
@@ -77,6 +77,32 @@ pub fn open(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Checkpo
         folder: Some(folder),
         ..whole
     }))
+}
+
+/// `None` without a `DTensor`.
+fn mesh_size(part: &Checkpoint) -> Option<usize> {
+    let shares = part
+        .subclasses
+        .iter()
+        .filter_map(|subclass| subclass.share.as_ref());
+    shares
+        .map(|share| share.as_ref().map_or(1, |share| share.ranks))
+        .max()
+}
+
+fn refuse_several_saves(sets: &[Numbered<'_>]) -> Result<()> {
+    let folders: BTreeSet<_> = sets
+        .iter()
+        .map(|set| names::folder_of(set.first()))
+        .collect();
+    if folders.len() > 1 {
+        bail!(
+            Usage,
+            "it holds the ranks' files of several saves; add one of these to the path: {}",
+            text::list(folders)
+        );
+    }
+    Ok(())
 }
 
 pub fn on_its_own(mut checkpoint: Checkpoint) -> Checkpoint {
@@ -124,20 +150,22 @@ fn join(parts: &mut [Checkpoint], fix: &str) -> Vec<Stored> {
                     all.push(Gathered {
                         first: stored.clone(),
                         shares: Vec::new(),
+                        copies: Vec::new(),
                     });
                     *new.insert(all.len() - 1)
                 }
             };
-            all[position]
-                .shares
-                .extend(share.map(|(_, &share)| (share.clone(), stored.tensor)));
+            match share {
+                Some((_, &share)) => all[position].shares.push((share.clone(), stored.tensor)),
+                None => all[position].copies.push(stored.tensor),
+            }
         }
     }
     // Tied weights stay one tensor.
     let mut known = HashMap::default();
     let whole = |gathered: &'_ Gathered| {
         let tensor = if gathered.shares.is_empty() {
-            gathered.first.tensor.clone()
+            gathered.plain()
         } else {
             gathered.assemble(fix)
         };
@@ -171,6 +199,22 @@ fn join(parts: &mut [Checkpoint], fix: &str) -> Vec<Stored> {
 }
 
 impl Gathered {
+    /// Ranks may differ in their statistics, counters and random states, but not in a weight.
+    fn plain(&self) -> Tensor {
+        let Stored { key, tensor, .. } = &self.first;
+        let is_statistic = Key(key).leaf().starts_with("running_");
+        if is_statistic || tensor.count() <= 1 || !tensor.dtype.is_float() {
+            return tensor.clone();
+        }
+        let twin = |copy: &Tensor| Twin {
+            tensor: copy.clone(),
+            claim: "it is no DTensor, so every rank should hold the same values".into(),
+        };
+        tensor
+            .agreeing_with(self.copies.iter().map(twin).collect())
+            .unwrap_or_else(|error| Tensor::unreadable(tensor.dtype, tensor.shape(), error))
+    }
+
     fn assemble(&self, fix: &str) -> Tensor {
         let (dtype, first) = (self.first.tensor.dtype, &self.shares[0].0);
         let shape = first

@@ -2,6 +2,7 @@
 //! part never passes for the whole.
 
 mod consolidated;
+pub mod counters;
 mod dtensors;
 mod files;
 mod zero;

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 use regex::Regex;
 
+use super::counters;
 use super::files::{Numbered, joined, open_part};
 use crate::error::{Error, Result, bail, error};
 use crate::format::checkpoint::{Checkpoint, Stored, Values, check_tensor_count};
@@ -89,6 +90,7 @@ pub fn open(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Checkpo
         ),
         None => files.push(open_part(&*step, "mp_rank_00_model_states.pt", true)?),
     }
+    counters::check_one_save(&files[ranks..])?;
     let parts: Vec<_> = files.iter().map(Part::of).collect::<Result<_>>()?;
     let (optimizers, models) = parts.split_at(ranks);
     let weights = if is_stage_3 {
@@ -134,6 +136,15 @@ fn step_folder(folder: &dyn Folder, names: &[String]) -> Result<Option<String>> 
         return Ok(Some(latest));
     }
     match steps[..] {
+        [] if names
+            .iter()
+            .any(|name| MODEL_FILE.is_match(names::file_of(name))) =>
+        {
+            bail!(
+                Damaged,
+                "ZeRO 3 keeps its weights in the ranks' *_optim_states.pt, which are missing; copy them too"
+            )
+        }
         [] => Ok(None),
         [only] => Ok(Some(only.into())),
         _ => bail!(

@@ -16,6 +16,7 @@ use crate::format::folder::Folder;
 use crate::format::folder::names::DCP_METADATA;
 use crate::format::pickle::{Pickle, Value};
 use crate::format::ranks::Numbered;
+use crate::format::ranks::counters::{COUNTERS, check_one_counter};
 use crate::io::Blob;
 use crate::key::Key;
 use crate::tensor::layout::{Block, check_shape};
@@ -92,7 +93,7 @@ fn open_with(folder: Arc<dyn Folder>, metadata: &[&str]) -> Result<Checkpoint> {
     let gap = match metadata {
         [DCP_METADATA] => "as when a rank's save did not finish".into(),
         _ => format!(
-            "so the files of rank {} and any later ones are missing",
+            "so the files of rank {} and any later ones are missing, or some are left from a save by more ranks",
             metadata.len()
         ),
     };
@@ -145,15 +146,18 @@ impl Gathered {
                         self.tensors.push((key, described));
                     }
                 }
-            } else if let Some(blob) = chunks
-                .remove(&ChunkId {
-                    key: key.clone(),
-                    corner: None,
-                })
-                .filter(|_| known.is_none())
-            {
-                self.positions.insert(key.clone(), usize::MAX);
-                self.others.push((key, blob));
+            } else if let Some(blob) = chunks.remove(&ChunkId {
+                key: key.clone(),
+                corner: None,
+            }) {
+                if known.is_none() {
+                    self.positions.insert(key.clone(), usize::MAX);
+                    self.others.push((key, blob));
+                } else if COUNTERS.contains(&key.as_str())
+                    && let Some((_, first)) = self.others.iter().find(|(other, _)| *other == key)
+                {
+                    check_one_counter(&key, &container::open(first)?, &container::open(&blob)?)?;
+                }
             }
         }
         self.branches.extend(branches(
