@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import bitsandbytes as bnb
 import torch
 from peft import LoraConfig, get_peft_model
 from quantizers import USUAL, ao, bnb_4bit, compressed, gptq, linear, torchao, torchao_model
@@ -40,6 +41,11 @@ def write_pickled() -> None:
     save_file({"layer.weight": model.state_dict()["layer.weight"].dequantize()}, "torchao_pickled.safetensors")
 
 
+def write_pickled_modules() -> None:
+    for name, kind in ("int8", partial(bnb.nn.Linear8bitLt, has_fp16_weights=False)), ("nf4", bnb.nn.LinearNF4):
+        torch.save(nn.ModuleDict({"layer": kind(64, 2, bias=False)}).to("cpu"), f"bnb_{name}_module.pt")
+
+
 def write_adapter() -> None:
     """For the NF4 layer, as QLoRA's is merged into the dequantized base."""
     base = load_file("bnb_nf4_nested.safetensors")["layer.weight"].float()
@@ -59,3 +65,4 @@ with fresh_folder("quantized"):
         save_file({f"layer.{layer.key}": layer.dequantize().contiguous()}, f"{name}.safetensors")
     write_pickled()
     write_adapter()
+    write_pickled_modules()

@@ -313,3 +313,64 @@ fn bytes_under_a_float_dtype_are_never_cast() {
         &["mean nothing without their scale"],
     );
 }
+
+#[test]
+fn the_config_inside_an_archive_counts() {
+    for name in ["gptq", "plain_int8"] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("model.zip");
+        std::fs::write(&path, build::zip_of_folder(&case(name), "model/")).unwrap();
+        assert_rounds_to(
+            &only(read_all(path).unwrap()).floats(),
+            &dense_of(&case(name)),
+            |args| args,
+        );
+    }
+}
+
+#[test]
+fn a_copy_that_lacks_its_description_says_so_and_never_passes_for_weights() {
+    for (name, lost) in [
+        ("plain_int8", "config"),
+        ("awq", "config"),
+        ("torchao_pickled", "class"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let copy = folder.path().join("copy.safetensors");
+        let saved = open(LoadArgs::new(case(name)).with_quantized_as_stored())
+            .save(&copy)
+            .unwrap();
+        assert_mentions(&saved.notes.concat(), &[lost, "--dtype"]);
+        refused(read_all(copy), &["layer.weight", lost]);
+    }
+}
+
+#[test]
+fn gptqs_own_config_settles_the_zero_points_and_goes_with_a_copy() {
+    let name = "gptq_v2_8bit";
+    let folder = changed(name, ["checkpoint_format", "unused"], |_| {});
+    std::fs::write(
+        folder.path().join("quantize_config.json"),
+        r#"{"checkpoint_format": "gptq_v2"}"#,
+    )
+    .unwrap();
+    let copy = tempfile::tempdir().unwrap();
+    open(LoadArgs::new(folder.path()).with_quantized_as_stored())
+        .save(copy.path())
+        .unwrap();
+    assert_rounds_to(
+        &only(read_all(copy.path()).unwrap()).floats(),
+        &dense_of(&case(name)),
+        |args| args,
+    );
+}
+
+#[test]
+fn bitsandbytes_layers_in_a_pickled_module_are_refused() {
+    for name in ["bnb_int8_module.pt", "bnb_nf4_module.pt"] {
+        refused(
+            read_all(case(name)),
+            &["layer.weight", "bitsandbytes", "state_dict()"],
+        );
+    }
+}

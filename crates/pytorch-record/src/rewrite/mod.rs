@@ -7,7 +7,7 @@ pub mod history;
 mod lora;
 pub mod parametrization;
 mod pattern;
-mod quantized;
+pub mod quantized;
 mod rule;
 mod table;
 pub mod ties;

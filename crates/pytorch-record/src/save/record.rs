@@ -9,7 +9,7 @@ use crate::format::Values;
 use crate::format::values::{Query, key_name, to_json};
 use crate::opened::Opened;
 use crate::plan::is_optimizer_state;
-use crate::rewrite::Entry;
+use crate::rewrite::{Entry, quantized};
 use crate::text;
 use crate::write::{Contents, Format, Item};
 
@@ -48,6 +48,12 @@ pub fn save(source: &Opened, format: Format, args: &SaveArgs) -> Result<Saved> {
     };
     contents.config.dtype = float_dtype;
     contents.config.is_dequantized = entries.iter().any(is_dequantized);
+    if contents.config.is_dequantized {
+        quantized::remove_metadata(&mut contents.metadata);
+    }
+    contents
+        .notes
+        .extend(note_on_stored_codes(source, format).map(String::from));
     // It would claim Burn's layout for matrices that no longer have it.
     if entries.iter().any(|entry| entry.marks.is_transposed) {
         contents.metadata.remove("producer");
@@ -64,6 +70,27 @@ pub fn save(source: &Opened, format: Format, args: &SaveArgs) -> Result<Saved> {
         }
     }
     super::write_beside(source, contents, format, args)
+}
+
+/// What a copy of quantized weights lacks in order to be decoded.
+fn note_on_stored_codes(source: &Opened, format: Format) -> Option<&'static str> {
+    let quantization = source.rewriter.quantization.as_ref()?;
+    let mut codes = source
+        .table
+        .entries
+        .iter()
+        .filter(|entry| entry.marks.stored_as.is_some())
+        .peekable();
+    codes.peek()?;
+    if quantization.needs_config() && format != Format::Folder {
+        return Some(
+            "The weights are still quantized, so keep the source's config beside them. A folder as the output gets a copy, and a float dtype (--dtype) gives dense weights.",
+        );
+    }
+    let keeps_classes = format != Format::Torch
+        && matches!(source.values, Values::Metadata(_))
+        && codes.all(|entry| entry.key == source.rewriter.stored[entry.origin()].key);
+    (quantization.needs_classes() && !keeps_classes).then_some("Left out torchao's classes, without which the weights cannot be decoded. A float dtype (--dtype) gives dense weights.")
 }
 
 /// With a top-level key, the output is that branch alone, so that it loads as a state dict.

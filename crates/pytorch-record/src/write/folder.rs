@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::format::folder::names::{self, CONFIG};
 use crate::io::edit_config;
 use crate::io::staging::Staging;
+use crate::rewrite::quantized::is_older_config;
 use crate::text;
 
 const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
@@ -131,10 +132,10 @@ fn copy_companions(
         return Ok(Vec::new());
     };
     let mut notes = Vec::new();
-    let (companions, mut others): (Vec<_>, Vec<_>) = folder
-        .names()?
-        .into_iter()
-        .partition(|name| COMPANION.is_match(name));
+    let (companions, mut others): (Vec<_>, Vec<_>) =
+        folder.names()?.into_iter().partition(|name| {
+            COMPANION.is_match(name) || (is_older_config(name) && !contents.config.is_dequantized)
+        });
     for name in &companions {
         let original = folder.open_named(name, true)?;
         if name == CONFIG {
@@ -148,6 +149,7 @@ fn copy_companions(
     others.retain(|name| {
         (name.ends_with(".json") || name.ends_with(".py"))
             && !names::is_index(name)
+            && !is_older_config(name)
             && !staging.keeps(name)
     });
     if staging.has(CONFIG) && !others.is_empty() {

@@ -10,6 +10,7 @@ pub mod names;
 pub mod numpy;
 pub mod old_tar;
 pub mod package;
+mod packed_layers;
 pub mod pt2;
 pub mod rebuild;
 mod script;

@@ -11,7 +11,7 @@ use super::contents::{Explorer, Kind, Label};
 use super::graph::{Edge, Graph, Target};
 use super::rebuild::{Rebuilder, Rebuilt};
 use super::script::Classes;
-use super::{dtensor, names};
+use super::{dtensor, names, packed_layers};
 use crate::error::{ErrorKind, Result, bail};
 use crate::format::checkpoint::{
     Checkpoint, Nesting, Stored, Subclass, Values, check_tensor_count,
@@ -124,6 +124,7 @@ pub fn name_tensors(
         })?;
         make_unique(&mut checkpoint, named);
     }
+    packed_layers::mark_unreadable(pickle, &mut checkpoint.tensors);
     Ok(checkpoint)
 }
 

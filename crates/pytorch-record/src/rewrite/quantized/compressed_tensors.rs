@@ -24,7 +24,7 @@ pub const INTEGERS: Format = Format {
     claims: |entry, model| {
         let is_weight = entry.tensor.dtype == DType::I8
             && entry.key.ends_with("weight")
-            && model.method() == Some(METHOD);
+            && is_declared_or_scaled(model, &entry.key);
         is_weight.then(|| entry.key.to_string())
     },
     decode: decode_bytes,
@@ -68,18 +68,20 @@ struct Reading {
     is_symmetric: bool,
 }
 
-/// It also takes codes that have lost their config, in order to ask for that.
 pub fn claims_packed(entry: &Entry, model: &Model<'_>, dtype: DType) -> Option<String> {
     let key = entry
         .key
         .strip_suffix(PACKED)
         .filter(|key| key.ends_with("weight") && entry.tensor.dtype == dtype)?;
-    model
-        .method()
-        .map_or(model.find(key, "_scale").is_some(), |method| {
-            method == METHOD
-        })
-        .then(|| key.into())
+    is_declared_or_scaled(model, key).then(|| key.into())
+}
+
+/// Codes that have lost their config are taken too, in order to ask for that.
+fn is_declared_or_scaled(model: &Model<'_>, weight: &str) -> bool {
+    match model.method() {
+        Some(method) => method == METHOD,
+        None => model.find(weight, "_scale").is_some(),
+    }
 }
 
 /// Each group's settings, if the model keeps its weights in their own order.

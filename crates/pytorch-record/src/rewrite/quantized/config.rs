@@ -14,6 +14,8 @@ const OLDER_FILES: [(&str, &str); 2] = [
     ("quant_config.json", "awq"),
 ];
 
+const GPTQ_FORMAT: &str = "checkpoint_format";
+
 #[derive(Default)]
 pub struct Config {
     /// `quant_method`, if anything is declared.
@@ -28,25 +30,42 @@ struct ModelConfig {
     text_config: Option<Box<ModelConfig>>,
 }
 
+pub fn is_older_config(name: &str) -> bool {
+    OLDER_FILES.iter().any(|(file, _)| *file == name)
+}
+
 impl Config {
     pub fn read(folder: &dyn Folder) -> Result<Self> {
-        if let Some(settings) = folder
+        let Some(settings) = folder
             .config::<ModelConfig>(CONFIG)?
             .and_then(ModelConfig::quantization)
+        else {
+            return Self::read_older(folder);
+        };
+        // Early configs of bitsandbytes name no method.
+        let is_bitsandbytes = ["load_in_8bit", "load_in_4bit"]
+            .iter()
+            .any(|flag| settings[flag] == true);
+        let mut config = Self::new(
+            settings,
+            if is_bitsandbytes {
+                "bitsandbytes"
+            } else {
+                "fp8"
+            },
+        );
+        // GPTQ's zero points depend on a setting that only its own file may have.
+        if config.method.as_deref() == Some("gptq")
+            && let Value::Object(settings) = &mut config.settings
+            && !settings.contains_key("format")
+            && let Some(format) = Self::read_older(folder)?.settings.get(GPTQ_FORMAT)
         {
-            // Early configs of bitsandbytes name no method.
-            let is_bitsandbytes = ["load_in_8bit", "load_in_4bit"]
-                .iter()
-                .any(|flag| settings[flag] == true);
-            return Ok(Self::new(
-                settings,
-                if is_bitsandbytes {
-                    "bitsandbytes"
-                } else {
-                    "fp8"
-                },
-            ));
+            settings.entry(GPTQ_FORMAT).or_insert(format.clone());
         }
+        Ok(config)
+    }
+
+    fn read_older(folder: &dyn Folder) -> Result<Self> {
         let names = folder.names()?;
         for (file, method) in OLDER_FILES
             .into_iter()

@@ -19,6 +19,9 @@ use std::fmt;
 
 use foldhash::HashSet;
 
+pub use self::config::is_older_config;
+pub use self::torchao::remove_metadata;
+
 use self::config::Config;
 use self::layer::{Layer, Model};
 use super::table::{Entry, Removed, Step, Table};
@@ -97,6 +100,21 @@ impl Quantization {
             config,
             classes: torchao::Classes::of(checkpoint),
         }
+    }
+
+    /// Whether the stored tensors mean nothing without the config.
+    pub fn needs_config(&self) -> bool {
+        let method = self
+            .config
+            .as_ref()
+            .ok()
+            .and_then(|config| config.method.as_deref());
+        method.is_some_and(|method| !["bitsandbytes", "torchao"].contains(&method))
+    }
+
+    /// Whether they mean nothing without torchao's classes.
+    pub fn needs_classes(&self) -> bool {
+        !self.classes.is_empty()
     }
 
     /// Puts each dense weight in the place of its codes. Their companions leave the table.

@@ -1,5 +1,7 @@
 //! torchao's tensor subclasses. A pickle names their class, and so does safetensors' metadata.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use serde::Deserialize;
 
@@ -13,11 +15,14 @@ use crate::tensor::expression::Scales;
 use crate::tensor::{Dims, Tensor};
 
 const CODES: &str = "qdata";
+const LIST_OF_WEIGHTS: &str = "tensor_names";
 
 pub const FORMAT: Format = Format {
     name: "torchao",
     claims: |entry, model| {
-        let Found { class, key } = find(entry, model)?;
+        let Some(Found { class, key }) = find(entry, model) else {
+            return weight_without_class(entry, model);
+        };
         (entry.key.ends_with(CODES) || !is_implemented(class)).then_some(key)
     },
     decode,
@@ -48,7 +53,7 @@ impl Classes {
             .map(|subclass| (subclass.key.clone(), Key(&subclass.class).leaf().into()))
             .collect();
         if let Values::Metadata(metadata) = &checkpoint.values
-            && metadata.contains_key("tensor_names")
+            && metadata.contains_key(LIST_OF_WEIGHTS)
         {
             let described = metadata.iter().filter_map(|(key, json)| {
                 Some((
@@ -63,6 +68,13 @@ impl Classes {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+}
+
+/// It describes the codes, and is untrue of dense weights.
+pub fn remove_metadata(metadata: &mut BTreeMap<String, String>) {
+    if metadata.remove(LIST_OF_WEIGHTS).is_some() {
+        metadata.retain(|_, json| serde_json::from_str::<Description>(json).is_err());
     }
 }
 
@@ -92,8 +104,23 @@ fn find<'a>(entry: &Entry, model: &Model<'a>) -> Option<Found<'a>> {
     })
 }
 
+/// A copy of the stored tensors may have lost the class, and its codes must not pass for a weight.
+fn weight_without_class(entry: &Entry, model: &Model<'_>) -> Option<String> {
+    let stem = entry.key.strip_suffix(CODES)?;
+    model.find(stem, "scale")?;
+    let module = stem
+        .strip_suffix("_weight_")
+        .or_else(|| stem.strip_suffix("weight."))?;
+    Some(format!("{module}weight"))
+}
+
 fn decode(layer: &mut Layer<'_>) -> Result<Option<Tensor>> {
-    let class = find(layer.codes, layer.model).map_or("", |found| found.class);
+    let Some(Found { class, .. }) = find(layer.codes, layer.model) else {
+        bail!(
+            Usage,
+            "it is quantized with torchao, but this file does not name its class; open the file that torchao wrote"
+        );
+    };
     if !is_implemented(class) {
         return Err(not_implemented(format_args!("torchao's {class}")));
     }
