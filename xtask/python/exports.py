@@ -179,6 +179,13 @@ class Stateless(nn.Module):
         return Summary(Pair(x - x.mean(0) if x.shape[0] > 1 else x, x.sum(1)), x[:, 0])
 
 
+class Variadic(nn.Module):
+    """Its guards name its inputs as items of a tuple."""
+
+    def forward(self, *parts: Tensor) -> Tensor:
+        return parts[0] - parts[1]
+
+
 class Writes(nn.Module):
     """In-place operations, and the wrappers that hold graphs of their own."""
 
@@ -312,6 +319,7 @@ def main() -> None:
         write_plain("plain_middle", Tagger(True), torch.randn(2, 7, 6), torch.randn(3, 5, 6))
         for name, model in [("stateless", Stateless()), ("awkward", Awkward()), ("unportable", Unportable())]:
             write(name, model, *(sample[0] for sample in samples))
+        write("variadic", Variadic(), *((sample[0], sample[0].exp()) for sample in samples))
         for trace in Path().glob("unportable.trace-*"):
             trace.unlink()
 

@@ -83,6 +83,7 @@ impl Archive {
         let facts: schema::Facts = facts
             .and_then(|json| serde_json::from_slice(&json).ok())
             .unwrap_or_default();
+        graph.traced_names = facts.traced_names;
         for (input, dim) in facts.above_one {
             let size = graph
                 .inputs

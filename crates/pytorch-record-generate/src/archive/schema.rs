@@ -21,6 +21,9 @@ pub struct Program {
 pub struct Facts {
     /// The inputs and dimensions at whose size 1 the model does something else than its graph.
     pub above_one: Vec<(usize, usize)>,
+    /// The traces' name for each positional argument.
+    #[serde(default)]
+    pub traced_names: HashMap<String, String>,
 }
 
 #[derive(Deserialize)]

@@ -127,7 +127,10 @@ fn read_guards(graph: &mut Graph, program: &Program, notes: &mut Vec<String>) ->
             .split_once('[')
             .map(|(_, item)| item.replacen(']', "", 1));
         let find = |name: &str| graph.inputs.iter().find(|input| input.key() == name);
-        let input = find(name).or_else(|| find(item.as_deref()?))?;
+        let numbered = || find(&name.replacen('[', "_", 1).replacen(']', "", 1));
+        let input = find(name)
+            .or_else(numbered)
+            .or_else(|| find(item.as_deref()?))?;
         graph.values.shape(input.id).get(dim).cloned()
     };
     let mut guards = Vec::new();

@@ -20,6 +20,8 @@ pub struct Graph {
     pub guards: Vec<Expr>,
     /// Sizes for which the model takes another path if they are 1.
     pub above_one: Vec<Expr>,
+    /// A trace names the items of `*args` by their positions.
+    pub traced_names: HashMap<String, String>,
     /// Each symbol's value in the sample.
     pub hints: HashMap<Rc<str>, i64>,
 }
@@ -96,6 +98,17 @@ pub struct Line {
 }
 
 impl Port {
+    /// With the argument's name replaced, if `names` has another.
+    pub fn renamed(&self, names: &HashMap<String, String>) -> Self {
+        let mut path = self.path.clone();
+        if let Some(name) = path.first_mut()
+            && let Some(other) = names.get(name)
+        {
+            name.clone_from(other);
+        }
+        Self { path, id: self.id }
+    }
+
     /// As a trace and an inputs file spell it: `keys[0]`.
     pub fn key(&self) -> String {
         let rest = self.path.iter().skip(1).map(|step| format!("[{step}]"));

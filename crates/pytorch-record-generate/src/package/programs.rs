@@ -1,5 +1,6 @@
 //! A port's binary and its test.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use super::{Package, path_literal};
@@ -61,8 +62,9 @@ impl Programs<'_> {
         format!(
             include_str!("../templates/main.rs.txt"),
             name = self.package.name,
-            arguments =
-                list(self.arguments(|key| format!("inputs.tensor({key})?.to_tensor(&device)"))),
+            arguments = list(self.arguments(&HashMap::new(), |key| format!(
+                "inputs.tensor({key})?.to_tensor(&device)"
+            ))),
             outputs = collected,
         )
     }
@@ -97,19 +99,25 @@ impl Programs<'_> {
             include_str!("../templates/test_traces.rs.txt"),
             tests = traces.iter().enumerate().map(test).collect::<String>(),
             load = load,
-            arguments = list(self.arguments(|key| format!("trace.input({key}, &device)"))),
+            arguments = list(self.arguments(&self.graph.traced_names, |key| format!(
+                "trace.input({key}, &device)"
+            ))),
             checks = self.outputs().into_iter().map(check).collect::<String>(),
         )
     }
 
     /// `read` gives a `Result` for a tensor's key.
-    fn arguments(&self, read: impl Fn(&str) -> String) -> Vec<String> {
+    fn arguments(
+        &self,
+        names: &HashMap<String, String>,
+        read: impl Fn(&str) -> String,
+    ) -> Vec<String> {
         let key = |id: &Id| {
             self.graph
                 .inputs
                 .iter()
                 .find(|input| input.id == *id)
-                .map(Port::key)
+                .map(|input| input.renamed(names).key())
                 .unwrap_or_default()
         };
         let one = |key: &String| read(&format!("{key:?}")) + "?";

@@ -54,6 +54,8 @@ def export(
     the port, and any other is fixed. With `use_cache=True`, a language model takes and returns `keys` and `values`.
     """
     model = _uncompiled(model)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("the model is on the meta device, which loses its buffers and ties; load its weights first")
     samples = [_as_keywords(model, sample) for sample in (first, second)]
     with _plain_arithmetic(model):
         if any(sample.get("use_cache") or sample.get("past_key_values") is not None for sample in samples):
@@ -63,11 +65,8 @@ def export(
             torch.export.save(program, os.fspath(path), extra_files={"pytorch_record.json": json.dumps(facts)})
             for number, sample in enumerate(samples, 1):
                 trace = Path(path).with_suffix(f".trace-{number}.pt")
-                if _is_on_meta(model):
-                    trace.unlink(missing_ok=True)
-                else:
-                    args, kwargs = _as_call(_duplicate(sample))
-                    (recorder or Recorder(seconds_for_causes=0)).record(model, trace, *args, **kwargs)
+                args, kwargs = _as_call(_duplicate(sample))
+                (recorder or Recorder(seconds_for_causes=0)).record(model, trace, *args, **kwargs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,10 +128,6 @@ def _as_call(sample: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return (tuple(sample.values()), {}) if any(name.isdigit() for name in sample) else ((), sample)
 
 
-def _is_on_meta(model: nn.Module) -> bool:
-    return any(tensor.is_meta for tensor in model.state_dict().values())
-
-
 def _without_cache(model: nn.Module) -> Context:
     """A cache among the outputs cannot be exported."""
     configs = {id(config): config for module in model.modules() if (config := getattr(module, "config", None))}
@@ -164,8 +159,7 @@ def _program(model: nn.Module, samples: list[dict[str, Any]]) -> tuple[torch.exp
             shapes[leaf] = dict.fromkeys(dims, torch.export.Dim.AUTO)  # type: ignore[attr-defined, unused-ignore]
     # The model's own `no_grad` shows only while gradients are on, but they must not restrict in-place operations.
     frozen = _all_of(_set(parameter, "requires_grad", False) for parameter in model.parameters())
-    if not _is_on_meta(model):
-        _register_containers(model(*_duplicate(args), **_duplicate(kwargs)))
+    _register_containers(model(*_duplicate(args), **_duplicate(kwargs)))
     with torch.enable_grad(), frozen, _keeping_lengths_dynamic(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
@@ -194,7 +188,11 @@ def _program(model: nn.Module, samples: list[dict[str, Any]]) -> tuple[torch.exp
 
     branching = [alike[sizes] for sizes in alike if sizes not in sums and _differs(program, run, with_size_1(sizes))]
     tensors = [number for number, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    return program, {"above_one": [(tensors.index(number), dim) for places in branching for number, dim in places]}
+    signature: Any = program.module_call_graph[0].signature
+    return program, {
+        "above_one": [(tensors.index(number), dim) for places in branching for number, dim in places],
+        "traced_names": dict(zip(signature.forward_arg_names or [], samples[0], strict=False)) if args else {},
+    }
 
 
 def _differs(program: torch.export.ExportedProgram, run: Callable[[list[Any]], Any], leaves: list[Any]) -> bool:
@@ -211,7 +209,7 @@ def _differs(program: torch.export.ExportedProgram, run: Callable[[list[Any]], A
         outputs = program.graph_module.forward(*(state[spec.target] if spec.target else next(given) for spec in specs))
         actual = [x.flatten().double() for x in outputs if isinstance(x, Tensor)]
         return not all(
-            one.is_meta or (one.shape == other.shape and torch.allclose(one, other, 1e-2, 1e-4, equal_nan=True))
+            one.shape == other.shape and torch.allclose(one, other, 1e-2, 1e-4, equal_nan=True)
             for one, other in zip(actual, expected, strict=True)
         )
     except Exception:
