@@ -374,3 +374,27 @@ fn bitsandbytes_layers_in_a_pickled_module_are_refused() {
         );
     }
 }
+
+#[test]
+fn a_model_that_was_loaded_from_codes_is_saved_dense() {
+    for name in ["gptq", "bnb_nf4_nested", "plain_int8", "torchao_int8"] {
+        let record = open(case(name));
+        let layer = LinearConfig::new(256, 32)
+            .with_bias(false)
+            .init(&Device::flex());
+        let model = record.load_into(Model { layer }).unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        record.save_from(&model, folder.path()).unwrap();
+        let written = read_all(LoadArgs::new(folder.path()).with_quantized_as_stored()).unwrap();
+        assert!(
+            written.keys().eq(["layer.weight"]),
+            "{name}: {:?}",
+            written.keys()
+        );
+        assert_rounds_to(&only(written).floats(), &dense_of(&case(name)), |args| args);
+        let config = std::fs::read_to_string(folder.path().join("config.json")).unwrap_or_default();
+        assert!(!config.contains("quantization_config"), "{name}");
+        let shown = open(folder.path()).inspect(false).unwrap().to_string();
+        assert!(!shown.contains("tensor_names"), "{shown}");
+    }
+}

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::opened::Opened;
 use crate::read::compare::are_equal;
 use crate::report::page::Render;
-use crate::rewrite::{Entry, Step};
+use crate::rewrite::{Entry, Step, quantized};
 use crate::tensor::Tensor;
 use crate::tensor::held::with_values;
 use crate::write::{self, Contents, Destination, Format, Surroundings};
@@ -77,10 +77,13 @@ impl<P: AsRef<Path>> From<P> for SaveArgs {
 
 fn write_beside(
     source: &Opened,
-    contents: Contents,
+    mut contents: Contents,
     format: Format,
     args: &SaveArgs,
 ) -> Result<Saved> {
+    if contents.config.is_dequantized {
+        quantized::remove_metadata(&mut contents.metadata);
+    }
     let surroundings = Surroundings {
         name: &source.name,
         inputs: Some(&source.inputs),

@@ -9,7 +9,7 @@ use crate::format::Values;
 use crate::format::values::{Query, key_name, to_json};
 use crate::opened::Opened;
 use crate::plan::is_optimizer_state;
-use crate::rewrite::{Entry, quantized};
+use crate::rewrite::Entry;
 use crate::text;
 use crate::write::{Contents, Format, Item};
 
@@ -48,9 +48,6 @@ pub fn save(source: &Opened, format: Format, args: &SaveArgs) -> Result<Saved> {
     };
     contents.config.dtype = float_dtype;
     contents.config.is_dequantized = entries.iter().any(is_dequantized);
-    if contents.config.is_dequantized {
-        quantized::remove_metadata(&mut contents.metadata);
-    }
     contents
         .notes
         .extend(note_on_stored_codes(source, format).map(String::from));
