@@ -32,6 +32,12 @@ def check_values(command: str, folder: Path, layer: Packed) -> None:
     out.unlink()
 
 
+def load(bench: str, folder: Path, into: str) -> list[float]:
+    """Milliseconds and peak megabytes. The second of two runs counts, as idle memory is slow to get."""
+    outputs = [subprocess.check_output([bench, "dense", folder, into]) for _ in range(2)]
+    return [float(figure) for figure in outputs[-1].split()]
+
+
 def main(bench: str, command: str, data: str, *names: str) -> None:
     print("| Format | To | Its library | Candle | Lead | Peak over the weights | Burn, f32 |")
     print("|---|---|--:|--:|--:|--:|--:|")
@@ -43,8 +49,8 @@ def main(bench: str, command: str, data: str, *names: str) -> None:
         short = {torch.float16: "f16", torch.bfloat16: "bf16", torch.float32: "f32"}[dtype]
         rounds = []
         for _ in range(ROUNDS):
-            loads = [subprocess.check_output([bench, "dense", folder, into]).split() for into in (short, "burn")]
-            rounds.append([upstream_ms(layer), *map(float, loads[0]), float(loads[1][0])])
+            upstream_ms(layer)
+            rounds.append([upstream_ms(layer), *load(bench, folder, short), load(bench, folder, "burn")[0]])
         theirs, ours, megabytes, burn = map(statistics.median, zip(*rounds, strict=True))
         excess = megabytes * 1e6 / (LAYERS * SHAPE[0] * SHAPE[1] * dtype.itemsize) - 1
         times = f"{theirs:.0f} ms | {ours:.0f} ms | {theirs / ours:.1f}x | {excess:.0%} | {burn:.0f} ms"
