@@ -269,7 +269,7 @@ impl Context<'_> {
 
     /// Lends out `len` bytes of any content, on a cache line.
     pub fn with_scratch<T>(self, len: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
-        let mut words = lock(&self.reader.spare_buffers).pop().unwrap_or_default();
+        let mut words = take_spare(&mut lock(&self.reader.spare_buffers), len + 64);
         if words.len() * 8 < len + 64 {
             words = vec![0; len.div_ceil(8) + 8];
             raw::pages::prepare(bytemuck::cast_slice_mut(&mut words));
@@ -280,6 +280,20 @@ impl Context<'_> {
         lock(&self.reader.spare_buffers).push(words);
         outcome
     }
+}
+
+/// The latest buffer that suits, which may be too short. A large one is kept for large needs, or
+/// nested calls would each grow one.
+fn take_spare(spare: &mut Vec<Vec<u64>>, bytes: usize) -> Vec<u64> {
+    const FOR_ANY_NEED: usize = 2 << 20;
+    let most_bytes = bytes.saturating_mul(4).max(FOR_ANY_NEED);
+    let latest_from = |least_bytes| {
+        spare
+            .iter()
+            .rposition(|words| (least_bytes..=most_bytes).contains(&(words.len() * 8)))
+    };
+    let place = latest_from(bytes).or_else(|| latest_from(0));
+    place.map(|place| spare.remove(place)).unwrap_or_default()
 }
 
 /// No lock in this crate guards an invariant that a panic could break.
