@@ -138,7 +138,7 @@ fn open_folder(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
     if names.iter().any(|name| name == unzipped::PICKLE) && unzipped::is_in(&*folder) {
         return open_unzipped(folder);
     }
-    match folder::choose(&*folder)? {
+    match folder::choose(&*folder, &names)? {
         Weights::File(path) => open_in(folder, &path),
         Weights::Shards(set) => {
             let files = set.files()?;

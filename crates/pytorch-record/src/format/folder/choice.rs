@@ -68,15 +68,14 @@ pub fn has_standard_weights(names: &[String]) -> bool {
     names.iter().any(is_standard)
 }
 
-pub fn choose(folder: &dyn Folder) -> Result<Weights> {
-    let names = folder.names()?;
-    if let Some(named) = named_by_config(folder, &names).map_err(|error| error.within(CONFIG))? {
+pub fn choose(folder: &dyn Folder, names: &[String]) -> Result<Weights> {
+    if let Some(named) = named_by_config(folder, names).map_err(|error| error.within(CONFIG))? {
         return Ok(Weights::File(named));
     }
-    let mut best = best_of_each_model(candidates(folder, &names)?);
+    let mut best = best_of_each_model(candidates(folder, names)?);
     let paths = text::join(best.iter().map(|candidate| &candidate.path), ", ");
     match &best[..] {
-        [] => Err(no_weights(&names)),
+        [] => Err(no_weights(names)),
         [only] if folder.is_whole() || only.standing == Standing::Standard => {
             Ok(best.remove(0).weights)
         }
