@@ -81,13 +81,6 @@ impl Tolerances {
     }
 }
 
-fn check_readable(source: &Opened, entry: &Entry) -> Result<()> {
-    match entry.tensor.problem() {
-        Some(problem) => Err(source.error(problem.clone().within(&entry.key))),
-        None => Ok(()),
-    }
-}
-
 impl Diff {
     pub(crate) fn of(a: &Opened, b: &Opened, tolerances: Tolerances) -> Result<Self> {
         tolerances.check()?;
@@ -100,7 +93,11 @@ impl Diff {
                 row_of_pair.push(differences.len());
             } else if let Some(twin) = twin {
                 // The shape of an unreadable tensor need not be its own.
-                check_readable(a, entry).and(check_readable(b, twin))?;
+                for (source, Entry { key, tensor, .. }) in [(a, entry), (b, twin)] {
+                    tensor
+                        .check_readable(key)
+                        .map_err(|error| source.error(error))?;
+                }
             }
             differences.push(Difference::unmeasured(Some(entry), twin));
         }

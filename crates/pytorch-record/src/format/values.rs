@@ -43,14 +43,21 @@ struct Converter<'a> {
 }
 
 impl Values {
+    /// Parsed anew. `None` if the source is no pickle.
+    pub fn pickle(&self) -> Result<Option<Pickle>> {
+        match self {
+            Self::Pickle(bytes) => Pickle::from_bytes(bytes.clone()).map(Some),
+            _ => Ok(None),
+        }
+    }
+
     /// The modules of a model that was pickled whole.
     pub fn modules(&self) -> Result<Vec<super::RecordedModule>> {
-        match self {
-            Self::Pickle(bytes) => Ok(super::modules::of_pickle(&Pickle::from_bytes(
-                bytes.clone(),
-            )?)),
-            _ => Ok(Vec::new()),
-        }
+        Ok(self
+            .pickle()?
+            .as_ref()
+            .map(super::modules::of_pickle)
+            .unwrap_or_default())
     }
 
     pub fn get(&self, query: Query<'_>) -> Result<Plain> {

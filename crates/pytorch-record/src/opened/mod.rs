@@ -142,9 +142,7 @@ impl Opened {
         let limit = limits::expanded(self.size);
         let mut total = 0u64;
         for (key, tensor) in tensors {
-            if let Some(problem) = tensor.problem() {
-                return Err(problem.clone().within(key));
-            }
+            tensor.check_readable(key)?;
             total = total.saturating_add(tensor.byte_len() as u64);
             if total > limit {
                 let [size, total, limit] = [self.size, total, limit].map(text::byte_size);

@@ -168,6 +168,12 @@ impl Tensor {
         self.byte_len() < input::SMALL_READ && self.storage().is_some() && !self.is_share
     }
 
+    /// Fails with its [`problem`](Self::problem), under `key`.
+    pub fn check_readable(&self, key: &str) -> Result<()> {
+        self.problem()
+            .map_or(Ok(()), |problem| Err(problem.clone().within(key)))
+    }
+
     /// Why the tensor cannot be read, if that is known without trying.
     pub fn problem(&self) -> Option<&Error> {
         match &self.source {

@@ -6,13 +6,12 @@ use foldhash::HashMap;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::files::{Numbered, joined};
+use super::files::{Numbered, agreed, joined};
 use crate::error::{Result, bail, error};
 use crate::format::checkpoint::{Checkpoint, Stored};
 use crate::format::folder::{Folder, Subfolder, names};
 use crate::key::Key;
 use crate::tensor::Tensor;
-use crate::tensor::expression::Twin;
 
 const PARAMS: &str = "params.json";
 const BY_OUTPUTS: [&str; 6] = ["wq", "wk", "wv", "w1", "w3", "output"];
@@ -135,11 +134,7 @@ impl Params {
             // It depends on the model's generation.
             (&[_, width], "weight") if module == "tok_embeddings" => usize::from(width < self.dim),
             ([_], _) if module.ends_with("norm") || key.ends_with("rope.freqs") => {
-                let twin = |slice: &Tensor| Twin {
-                    tensor: slice.clone(),
-                    claim: "every slice should hold it whole".into(),
-                };
-                return slices[0].agreeing_with(slices[1..].iter().map(twin).collect());
+                return agreed(slices, "every slice should hold it whole");
             }
             _ => {
                 return Err(error!(

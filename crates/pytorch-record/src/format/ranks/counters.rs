@@ -1,8 +1,8 @@
 //! A save that was cut off leaves files of two steps side by side. Only their counters show it.
 
 use crate::error::{Result, bail};
-use crate::format::checkpoint::{Checkpoint, Values};
-use crate::format::pickle::{Pickle, Value};
+use crate::format::checkpoint::Checkpoint;
+use crate::format::pickle::Value;
 
 pub const COUNTERS: [&str; 6] = [
     "step",
@@ -17,7 +17,7 @@ pub const COUNTERS: [&str; 6] = [
 pub fn check_one_save(parts: &[Checkpoint]) -> Result<()> {
     let mut first = None;
     for part in parts {
-        let Some(pickle) = pickle_of(part)? else {
+        let Some(pickle) = part.values.pickle()? else {
             continue;
         };
         let own = COUNTERS.map(|name| pickle.item(pickle.root, name).and_then(Value::size));
@@ -31,15 +31,8 @@ pub fn check_one_save(parts: &[Checkpoint]) -> Result<()> {
 
 /// For two ranks' files that hold nothing but the counter `name`.
 pub fn check_one_counter(name: &str, first: &Checkpoint, other: &Checkpoint) -> Result<()> {
-    let count = |file| pickle_of(file).map(|pickle| pickle?.root.size());
+    let count = |file: &Checkpoint| file.values.pickle().map(|pickle| pickle?.root.size());
     check_same(name, count(first)?, count(other)?)
-}
-
-fn pickle_of(part: &Checkpoint) -> Result<Option<Pickle>> {
-    match &part.values {
-        Values::Pickle(bytes) => Pickle::from_bytes(bytes.clone()).map(Some),
-        _ => Ok(None),
-    }
 }
 
 fn check_same(name: &str, first: Option<usize>, other: Option<usize>) -> Result<()> {

@@ -8,13 +8,12 @@ use foldhash::{HashMap, HashSet};
 use regex::Regex;
 
 use super::counters;
-use super::files::{Numbered, joined, open_part};
+use super::files::{Numbered, agreed, joined, open_part};
 use crate::error::{Error, Result, bail, error};
 use crate::format::checkpoint::{Checkpoint, Stored};
 use crate::format::folder::{Folder, Subfolder, names};
 use crate::format::torch::dtensor::Share;
 use crate::key::Key;
-use crate::tensor::expression::Twin;
 use crate::tensor::{Tensor, Tile, covers_once};
 use crate::text;
 
@@ -206,13 +205,11 @@ impl Gathered {
         if is_statistic || tensor.count() <= 1 || !tensor.dtype.is_float() {
             return tensor.clone();
         }
-        let twin = |copy: &Tensor| Twin {
-            tensor: copy.clone(),
-            claim: "it is no DTensor, so every rank should hold the same values".into(),
-        };
-        tensor
-            .agreeing_with(self.copies.iter().map(twin).collect())
-            .unwrap_or_else(|error| Tensor::unreadable(tensor.dtype, tensor.shape(), error))
+        agreed(
+            &self.copies,
+            "it is no DTensor, so every rank should hold the same values",
+        )
+        .unwrap_or_else(|error| Tensor::unreadable(tensor.dtype, tensor.shape(), error))
     }
 
     fn assemble(&self, fix: &str) -> Tensor {

@@ -8,6 +8,8 @@ use crate::error::{Result, bail};
 use crate::format::checkpoint::{Checkpoint, check_tensor_count};
 use crate::format::container;
 use crate::format::folder::Folder;
+use crate::tensor::Tensor;
+use crate::tensor::expression::Twin;
 use crate::{limits, text};
 
 /// By rank.
@@ -80,6 +82,15 @@ fn list_of(ranks: impl IntoIterator<Item = usize>) -> String {
         if ranks.len() == 1 { "rank" } else { "ranks" },
         text::list(ranks)
     )
+}
+
+/// The first of the ranks' copies, which all must equal. `claim` says why, if they do not.
+pub fn agreed(copies: &[Tensor], claim: &str) -> Result<Tensor> {
+    let twin = |copy: &Tensor| Twin {
+        tensor: copy.clone(),
+        claim: claim.into(),
+    };
+    copies[0].agreeing_with(copies[1..].iter().map(twin).collect())
 }
 
 /// An empty checkpoint that is read from all the parts' files.

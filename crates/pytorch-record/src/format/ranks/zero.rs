@@ -376,7 +376,7 @@ impl Parameter {
 
 impl<'a> Part<'a> {
     fn of(file: &'a Checkpoint) -> Result<Self> {
-        let Values::Pickle(bytes) = &file.values else {
+        let Some(pickle) = file.values.pickle()? else {
             return Err(corrupt());
         };
         let tensors = file
@@ -384,10 +384,7 @@ impl<'a> Part<'a> {
             .iter()
             .map(|stored| (&*stored.key, &stored.tensor))
             .collect();
-        Ok(Self {
-            pickle: Pickle::from_bytes(bytes.clone())?,
-            tensors,
-        })
+        Ok(Self { pickle, tensors })
     }
 
     fn value(&self, path: &[&str]) -> Option<Value> {

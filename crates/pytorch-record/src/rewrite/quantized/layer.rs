@@ -73,9 +73,8 @@ impl<'a> Model<'a> {
         self.quantization.config.as_ref().map_err(Error::clone)
     }
 
-    /// `quant_method`, if it is known to be declared.
     pub fn method(&self) -> Option<&'a str> {
-        self.quantization.config.as_ref().ok()?.method.as_deref()
+        self.quantization.method()
     }
 
     pub fn has_terms_beside(&self, key: &str) -> bool {

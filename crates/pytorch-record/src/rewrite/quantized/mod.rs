@@ -102,14 +102,15 @@ impl Quantization {
         }
     }
 
+    /// `quant_method`, if it is known to be declared.
+    fn method(&self) -> Option<&str> {
+        self.config.as_ref().ok()?.method.as_deref()
+    }
+
     /// Whether the stored tensors mean nothing without the config.
     pub fn needs_config(&self) -> bool {
-        let method = self
-            .config
-            .as_ref()
-            .ok()
-            .and_then(|config| config.method.as_deref());
-        method.is_some_and(|method| !["bitsandbytes", "torchao"].contains(&method))
+        self.method()
+            .is_some_and(|method| !["bitsandbytes", "torchao"].contains(&method))
     }
 
     /// Whether they mean nothing without torchao's classes.
