@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::format::Location;
-use crate::read::Progress;
+use crate::progress::Progress;
 use crate::report::page::Output;
 use crate::rewrite::parametrization::Parametrization;
 use crate::rewrite::{Action, AsStored, Edit, Pairing, Rule, Statement, Transform};

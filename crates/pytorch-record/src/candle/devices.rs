@@ -9,7 +9,8 @@ use super::tensors::{self, cannot_hold, device_error, for_element_type};
 use crate::error::Result;
 use crate::read::deliver::{self, Sink};
 use crate::read::ring::{Geometry, Link, Part, Ring};
-use crate::read::{Buffer, Reader, Request, lock};
+use crate::read::{Buffer, Reader, Request};
+use crate::sync::lock;
 use crate::tensor::DType;
 
 /// Candle's own calls make a tensor of one buffer.

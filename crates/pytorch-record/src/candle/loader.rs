@@ -15,8 +15,9 @@ use crate::error::{Error, Result};
 use crate::opened::Opened;
 use crate::plan::{Plan, Target};
 use crate::read::deliver::{BATCH_BYTES, Delivery, batch_len, deliver};
-use crate::read::{Reader, Request, lock};
+use crate::read::{Reader, Request};
 use crate::rewrite::Table;
+use crate::sync::lock;
 
 /// A GPU's bus stands still between batches, so there are no more than this many.
 const DEVICE_BATCHES: usize = 8;

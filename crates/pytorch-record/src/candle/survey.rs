@@ -16,8 +16,8 @@ use super::tensors::to_candle;
 use super::wants::Wants;
 use crate::key::Key;
 use crate::opened::Opened;
-use crate::read::lock;
 use crate::rewrite::Table;
+use crate::sync::lock;
 use crate::tensor::Dims;
 use crate::text;
 

@@ -11,8 +11,8 @@ use crate::key::Numbered;
 use crate::opened::Opened;
 use crate::plan::{Slot, Target};
 use crate::read::deliver::Delivery;
-use crate::read::lock;
 use crate::save::{SaveArgs, Saved, model};
+use crate::sync::lock;
 
 /// The target has one slot for each variable.
 pub struct Variables {

@@ -5,8 +5,10 @@ use std::sync::Mutex;
 use super::raw::simd::vectorized;
 use super::stats::{largest, sum};
 use super::stream::{Lane, Purpose, for_each_window};
-use super::{Progress, Reader, cast, lock};
+use super::{Reader, cast};
 use crate::error::Result;
+use crate::progress::Progress;
+use crate::sync::lock;
 use crate::tensor::layout::coordinates;
 use crate::tensor::{DType, Kind, Tensor};
 

@@ -2,8 +2,9 @@
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::{Buffer, Progress, Reader, Request};
+use super::{Buffer, Reader, Request};
 use crate::error::Result;
+use crate::progress::Progress;
 
 /// Large enough to keep all cores busy.
 pub const BATCH_BYTES: usize = 128 << 20;

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use super::{Context, PIECE_BYTES, Reader, lock, workers};
+use super::{Context, PIECE_BYTES, Reader, workers};
 use crate::error::Result;
 use crate::io::Input;
+use crate::sync::lock;
 use crate::tensor::Storage;
 use crate::tensor::checksums::{Checksummed, Checksums};
 

@@ -9,7 +9,6 @@ pub mod deliver;
 mod evaluate;
 mod ledger;
 mod pieces;
-mod progress;
 #[allow(unsafe_code)]
 pub mod raw;
 mod reordered;
@@ -24,10 +23,9 @@ pub mod widening;
 pub mod workers;
 
 pub use evaluate::arithmetic::{block_norms, read_f64, singular_value};
-pub use progress::{Meter, Progress};
 pub use raw::pages::{Buffer, with_room};
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rayon::prelude::*;
 
@@ -37,6 +35,8 @@ use self::raw::transfer::Transfer;
 use self::reordered::Copies;
 use crate::error::Result;
 use crate::io::input;
+use crate::progress::{Meter, Progress};
+use crate::sync::lock;
 use crate::tensor::layout::blocks;
 use crate::tensor::{DType, Layout, Tensor};
 
@@ -294,9 +294,4 @@ fn take_spare(spare: &mut Vec<Vec<u64>>, bytes: usize) -> Vec<u64> {
     };
     let place = latest_from(bytes).or_else(|| latest_from(0));
     place.map(|place| spare.remove(place)).unwrap_or_default()
-}
-
-/// No lock in this crate guards an invariant that a panic could break.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

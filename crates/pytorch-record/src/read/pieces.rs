@@ -21,7 +21,7 @@ impl Context<'_> {
             ..self
         })?;
         match &self.reader.meter {
-            Some(meter) if self.is_shared => meter.add(elements),
+            Some(meter) if self.is_shared => meter.add(elements as u64),
             _ => Ok(()),
         }
     }

@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use foldhash::HashMap;
 
+use super::Context;
 use super::tiling::Tiling;
-use super::{Context, lock};
 use crate::error::Result;
 use crate::io::{Spool, zeroed};
+use crate::sync::lock;
 use crate::tensor::{DType, Layout, Tensor};
 
 /// Until it has been asked for one in this many of its elements, a tensor is read where it lies.

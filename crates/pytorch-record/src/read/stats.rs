@@ -2,11 +2,12 @@
 
 use std::sync::Mutex;
 
-use super::Progress;
+use super::cast;
 use super::raw::simd::vectorized;
 use super::stream::{Lane, Purpose, for_each_window};
-use super::{cast, lock};
 use crate::error::Result;
+use crate::progress::Progress;
+use crate::sync::lock;
 use crate::tensor::{DType, Tensor};
 
 const BINS: usize = 8;

@@ -6,9 +6,11 @@ use std::sync::{Arc, Mutex};
 use rayon::prelude::*;
 
 use super::tiling::Tiling;
-use super::{Context, Progress, Reader, lock};
+use super::{Context, Reader};
 use crate::error::{Error, Result, bail};
 use crate::io::input;
+use crate::progress::Progress;
+use crate::sync::lock;
 use crate::tensor::layout::Block;
 use crate::tensor::{DType, Tensor};
 

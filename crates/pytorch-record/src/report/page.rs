@@ -11,7 +11,7 @@ use terminal_size::{Height, Width, terminal_size_of};
 use unicode_width::UnicodeWidthStr;
 
 use crate::error::{Error, Result, error};
-use crate::read::lock;
+use crate::sync::lock;
 use crate::tensor::TensorInfo;
 use crate::text::{escape, escape_in_strings};
 

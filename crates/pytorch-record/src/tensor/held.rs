@@ -1,10 +1,11 @@
 //! A model's own values, which stay on their device until they are read.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::expression::Operation;
 use super::{DType, Tensor};
 use crate::error::Result;
+use crate::sync::lock;
 
 pub struct Held {
     fetch: Box<dyn Fn() -> Result<Arc<dyn OnHost>> + Send + Sync>,
@@ -20,21 +21,17 @@ pub trait OnHost: Send + Sync {
 impl Held {
     /// What is fetched stays until [`release`](Self::release).
     pub fn on_host(&self) -> Result<Arc<dyn OnHost>> {
-        if let Some(fetched) = &*self.fetched() {
+        if let Some(fetched) = &*lock(&self.fetched) {
             return Ok(fetched.clone());
         }
         // No lock is held here, since a framework may run our other tasks while it waits.
         let fetched = (self.fetch)()?;
-        *self.fetched() = Some(fetched.clone());
+        *lock(&self.fetched) = Some(fetched.clone());
         Ok(fetched)
     }
 
     pub fn release(&self) {
-        *self.fetched() = None;
-    }
-
-    fn fetched(&self) -> MutexGuard<'_, Option<Arc<dyn OnHost>>> {
-        self.fetched.lock().unwrap_or_else(PoisonError::into_inner)
+        *lock(&self.fetched) = None;
     }
 }
 

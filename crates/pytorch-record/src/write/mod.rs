@@ -19,9 +19,9 @@ pub use torch::Beside;
 use self::stream::Stream;
 use crate::error::{Result, bail};
 use crate::format::Folder;
+use crate::progress::Progress;
 
 use crate::io::replace::Replacement;
-use crate::read::Progress;
 use crate::report::page::{Cell, Page, Render, display_as_page};
 use crate::tensor::{DType, Tensor};
 use crate::text;

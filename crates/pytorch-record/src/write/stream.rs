@@ -7,7 +7,7 @@ use foldhash::HashMap;
 
 use super::{Item, Surroundings};
 use crate::error::Result;
-use crate::read::Progress;
+use crate::progress::Progress;
 use crate::read::stream::{Lane, Purpose, for_each_window};
 use crate::tensor::held::Held;
 

@@ -20,8 +20,8 @@ use super::printer::FrameworkTensor;
 use crate::args::LoadArgs;
 use crate::error::{Result, bail, error};
 use crate::read::compare::comparable;
-use crate::read::lock;
 use crate::report::page::Render;
+use crate::sync::lock;
 use crate::tensor::DType;
 use crate::text;
 

@@ -15,7 +15,7 @@ use super::Item;
 use super::stream::Stream;
 use crate::error::Result;
 use crate::io::replace::Replacement;
-use crate::read::lock;
+use crate::sync::lock;
 use crate::tensor::checksums::{Checksummed, Checksums};
 
 const ROOT: &str = "archive";

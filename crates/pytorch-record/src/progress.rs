@@ -1,12 +1,12 @@
-//! Telling a caller how far a read has come.
+//! Telling a caller how far a read or a download has come.
 
 use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 
-use super::lock;
 use crate::error::{Result, bail};
+use crate::sync::lock;
 
-/// Is told the elements done and the total, and may ask to stop.
+/// Is told the work done and the total, and may ask to stop.
 pub type Progress = Arc<dyn Fn(u64, u64) -> ControlFlow<()> + Send + Sync>;
 
 /// Adds up what several threads have done. The caller hears of it one call at a time, in order.
@@ -26,10 +26,10 @@ impl Meter {
         }
     }
 
-    pub fn add(&self, elements: usize) -> Result<()> {
+    pub fn add(&self, work: u64) -> Result<()> {
         let mut done = lock(&self.done);
         *done = done
-            .map(|before| self.total.min(before + elements as u64))
+            .map(|before| self.total.min(before + work))
             .filter(|&done| (self.progress)(done, self.total).is_continue());
         if done.is_none() {
             bail!(Interrupted, "interrupted");
