@@ -28,6 +28,8 @@ pub const WRAPPERS: usize = 2;
 pub const SAFETENSORS_HEADER: u64 = 100_000_000;
 /// Bytes of a shard index, a configuration or a rules file.
 pub const TEXT_FILE: u64 = 1 << 28;
+/// Bytes of a file on a server, which may claim any size.
+pub const REMOTE_FILE: u64 = 4_000_000_000_000;
 /// Files of one source that stay open; the rest are opened for each read.
 pub const OPEN_FILES: usize = 128;
 

@@ -26,6 +26,11 @@ impl Meter {
         }
     }
 
+    /// Without the caller's function, a bar is drawn on a terminal.
+    pub fn for_download(progress: Option<&Progress>, total: u64) -> Self {
+        Self::new(&progress.cloned().unwrap_or_else(terminal_bar), total)
+    }
+
     pub fn add(&self, work: u64) -> Result<()> {
         let mut done = lock(&self.done);
         *done = done
@@ -36,4 +41,25 @@ impl Meter {
         }
         Ok(())
     }
+}
+
+/// It clears itself when dropped.
+#[cfg(feature = "hub")]
+fn terminal_bar() -> Progress {
+    use indicatif::{ProgressBar, ProgressStyle};
+    let style = ProgressStyle::with_template("downloading {wide_bar} {bytes}/{total_bytes} {eta}")
+        .expect("a valid template");
+    let bar = ProgressBar::no_length().with_style(style);
+    Arc::new(move |done, total| {
+        if bar.length().is_none() {
+            bar.set_length(total);
+        }
+        bar.set_position(done);
+        ControlFlow::Continue(())
+    })
+}
+
+#[cfg(not(feature = "hub"))]
+fn terminal_bar() -> Progress {
+    Arc::new(|_, _| ControlFlow::Continue(()))
 }

@@ -45,18 +45,20 @@ fn locate(tensor: &Tensor, dtype: DType) -> Option<(&Arc<Input>, &File, usize)> 
     let is_as_stored = tensor.dtype == dtype
         && dtype.is_float()
         && tensor.layout.is_contiguous()
-        && tensor.count() > 0;
+        && tensor.count() > 0
+        && !tensor.is_remote();
     let blob = tensor.storage().filter(|_| is_as_stored)?.blob().ok()?;
     let start = blob.start as usize + tensor.layout.offset * dtype.size();
+    let input = blob.nearest_input();
     let Input::File {
         handle: Some(file), ..
-    } = &*blob.input
+    } = &**input
     else {
         return None;
     };
     start
         .is_multiple_of(dtype.size())
-        .then_some((&blob.input, file, start))
+        .then_some((input, file, start))
 }
 
 /// Turns a request for a stored matrix's transpose into one for the matrix, and tells if it did.

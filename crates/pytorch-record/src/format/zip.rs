@@ -14,11 +14,14 @@ use crate::error::{Error, Result, bail, error, io_error, truncated};
 use crate::io::{Blob, Cursor, Spool};
 use crate::limits;
 use crate::read::Reader;
-use crate::tensor::{DType, Storage, Tensor, check_crc};
+use crate::tensor::{Frame, Framing, Storage, check_crc};
 use crate::text::byte_size;
 
 /// The end record and the longest comment.
-const TAIL_BYTES: u64 = 22 + 0xffff;
+const TAIL_BYTES: u64 = END_RECORD_BYTES + 0xffff;
+const END_RECORD_BYTES: u64 = 22;
+/// A guess at the name and padding in an entry's header, where the next entry does not tell.
+const LONG_HEADER_BYTES: u64 = 1 << 10;
 const LOCAL_HEADER_BYTES: u64 = 30;
 
 pub struct Archive {
@@ -39,6 +42,7 @@ struct Data {
 
 #[derive(Clone, Copy)]
 pub struct Entry {
+    index: usize,
     header_start: u64,
     compressed_len: u64,
     pub len: u64,
@@ -49,17 +53,7 @@ pub struct Entry {
 impl Archive {
     pub fn open(blob: &Blob, nesting: Nesting) -> Result<Self> {
         // The zip crate would search a whole unfinished download for the end record.
-        let tail = blob
-            .slice(
-                blob.len.saturating_sub(TAIL_BYTES),
-                blob.len.min(TAIL_BYTES),
-            )?
-            .head(TAIL_BYTES)?;
-        if !tail
-            .windows(22)
-            .rev()
-            .any(|record| record.starts_with(b"PK\x05\x06"))
-        {
+        if !has_end_record(blob, END_RECORD_BYTES)? && !has_end_record(blob, TAIL_BYTES)? {
             return Err(truncated("the zip has no central directory at its end"));
         }
         let config = Config {
@@ -150,6 +144,7 @@ impl Archive {
             .blob
             .check_range(entry.header_start(), entry.compressed_size())?;
         Ok(Entry {
+            index,
             header_start: entry.header_start(),
             compressed_len: entry.compressed_size(),
             len: entry.size(),
@@ -160,7 +155,34 @@ impl Archive {
 
     pub fn storage(&self, entry: Entry) -> Arc<Storage> {
         let data = self.data.clone();
-        Storage::lazy(entry.len, entry.crc, move || data.locate(entry))
+        Storage::lazy(entry.len, entry.crc, self.frame(entry), move || {
+            data.locate(entry)
+        })
+    }
+
+    /// From an entry's header to the next one's, if the archive is on a server.
+    fn frame(&self, entry: Entry) -> Option<Frame> {
+        let blob = &self.data.blob;
+        blob.remote()?;
+        let least_end = entry.header_start + entry.compressed_len;
+        let most_end = blob.len.min(least_end + LONG_HEADER_BYTES);
+        let next = self.directory.by_index_data(entry.index + 1).ok();
+        let end = next
+            .map(|next| next.header_start())
+            .filter(|end| (least_end..most_end).contains(end));
+        Some(Frame {
+            blob: blob
+                .slice(
+                    entry.header_start,
+                    end.unwrap_or(most_end) - entry.header_start,
+                )
+                .ok()?,
+            framing: if entry.is_deflated {
+                Framing::Compressed
+            } else {
+                Framing::Header
+            },
+        })
     }
 
     /// An entry that another parser will read. It is checked first, unless it is a zip with checks
@@ -169,11 +191,7 @@ impl Archive {
         let storage = self.storage(self.entry(name)?);
         let blob = storage.blob()?.clone();
         if blob.len > 0 && !blob.head(4)?.starts_with(b"PK") {
-            // Reading any part of a storage checks all of it.
-            Reader::read_serially(
-                &Tensor::stored(storage, DType::U8, crate::tensor::Layout::contiguous(&[]))?,
-                DType::U8,
-            )?;
+            Reader::verify(&storage)?;
         }
         Ok(blob)
     }
@@ -243,6 +261,13 @@ impl Data {
         self.blob.input.check_unchanged()?;
         inflated?.slice(0, entry.len)
     }
+}
+
+fn has_end_record(blob: &Blob, within: u64) -> Result<bool> {
+    let len = blob.len.min(within);
+    let tail = blob.slice(blob.len - len, len)?.head(len)?;
+    let mut records = tail.windows(END_RECORD_BYTES as usize).rev();
+    Ok(records.any(|record| record.starts_with(b"PK\x05\x06")))
 }
 
 pub fn is_litter(name: &str) -> bool {

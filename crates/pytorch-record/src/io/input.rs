@@ -1,4 +1,4 @@
-//! Files and memory, read by position from any thread.
+//! Files, memory and files on a server, read by position from any thread.
 
 use std::cell::RefCell;
 use std::fs::{File, Metadata};
@@ -7,10 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::remote::RemoteFile;
 use crate::error::{Result, bail, io_error, truncated};
 
 /// For less, the system call costs more than the copy.
 pub const SMALL_READ: usize = 4 << 10;
+/// Reading through a shorter gap is cheaper than another system call.
+pub const GAP_BYTES: usize = 512;
 const WINDOW_BYTES: u64 = 32 << 10;
 
 thread_local!(static WINDOW: RefCell<Option<Window>> = const { RefCell::new(None) });
@@ -33,6 +36,7 @@ pub enum Input {
     /// An unnamed temporary file.
     Spool(File),
     Memory(Arc<dyn AsRef<[u8]> + Send + Sync>),
+    Remote(Arc<RemoteFile>),
 }
 
 /// What changes when a file is written to.
@@ -69,13 +73,14 @@ impl From<Metadata> for Stamp {
 impl Input {
     /// Fails if the file is no longer what was opened, so that a load never mixes two versions.
     pub fn check_unchanged(&self) -> Result<()> {
-        let Self::File {
-            path,
-            handle,
-            stamp,
-        } = self
-        else {
-            return Ok(());
+        let (path, handle, stamp) = match self {
+            Self::File {
+                path,
+                handle,
+                stamp,
+            } => (path, handle, stamp),
+            Self::Remote(file) => return file.check(),
+            Self::Spool(_) | Self::Memory(_) => return Ok(()),
         };
         let metadata = handle
             .as_ref()
@@ -115,6 +120,7 @@ impl Input {
                 let rest = (**bytes).as_ref().get(position as usize..);
                 rest.unwrap_or_default().read_exact(out)
             }
+            Self::Remote(file) => file.read_at(position, out).map_err(io::Error::other),
         }
     }
 }
@@ -186,7 +192,24 @@ impl Blob {
     pub fn path(&self) -> Option<&Path> {
         match &*self.input {
             Input::File { path, .. } => Some(path),
-            Input::Spool(_) | Input::Memory(_) => None,
+            Input::Spool(_) | Input::Memory(_) | Input::Remote(_) => None,
+        }
+    }
+
+    /// The file that it is a range of, while that is on a server only.
+    pub fn remote(&self) -> Option<&Arc<RemoteFile>> {
+        match &*self.input {
+            Input::Remote(file) if file.copy().is_none() => Some(file),
+            _ => None,
+        }
+    }
+
+    /// Its input, or the copy of that on this machine.
+    #[cfg(feature = "burn")]
+    pub fn nearest_input(&self) -> &Arc<Input> {
+        match &*self.input {
+            Input::Remote(file) => file.copy().map_or(&self.input, |copy| &copy.input),
+            _ => &self.input,
         }
     }
 

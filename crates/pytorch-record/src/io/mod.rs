@@ -1,6 +1,8 @@
-//! Bytes in and out: reading by position from a file or memory, and replacing a file safely.
+//! Bytes in and out: reading by position from a file, memory or a server, and replacing a file safely.
 
 pub mod input;
+#[cfg_attr(not(feature = "hub"), allow(dead_code))]
+pub mod remote;
 pub mod replace;
 mod spool;
 pub mod staging;

@@ -57,7 +57,7 @@ impl<'a> RecordTensor<'a> {
         let read = || {
             self.source.admit([(&**key, tensor)])?;
             let request = self.entry.request(dtype)?;
-            Reader::default().run(|reader| reader.read_all(&[&request]))
+            Reader::expecting([tensor]).run(|reader| reader.read_all(&[&request]))
         };
         let mut buffers = read().map_err(|error| self.source.error(error))?;
         Ok(buffers.remove(0))

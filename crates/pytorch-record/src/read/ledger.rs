@@ -53,7 +53,8 @@ impl Context<'_> {
         if out.len() as u64 == storage.len {
             return storage.verify(crc32fast::hash(out));
         }
-        let piece = (!is_scrap || out.len() >= SCRAP_BYTES).then(|| Checksummed::new(start, out));
+        let is_worth_noting = !is_scrap || out.len() >= SCRAP_BYTES || blob.remote().is_some();
+        let piece = is_worth_noting.then(|| Checksummed::new(start, out));
         let open = || Account {
             storage: storage.clone(),
             key: self.key.into(),
@@ -94,7 +95,9 @@ impl Ledger {
 
     fn note_input(&self, input: &Arc<Input>) {
         let address = Arc::as_ptr(input).addr();
-        if matches!(**input, Input::File { .. }) && self.last_input.load(Relaxed) != address {
+        if matches!(**input, Input::File { .. } | Input::Remote(_))
+            && self.last_input.load(Relaxed) != address
+        {
             lock(&self.inputs)
                 .entry(address)
                 .or_insert_with(|| input.clone());
@@ -107,7 +110,10 @@ impl Account {
     fn settle(&mut self, reader: &Reader) -> Result<()> {
         let storage = &self.storage;
         let gaps = self.checksums.gaps(storage.len);
-        if !gaps.is_empty() && (!self.must_cover || storage.is_verified()) {
+        let unread: u64 = gaps.iter().map(|gap| gap.end - gap.start).sum();
+        // A check may double what is fetched, and no more.
+        let is_too_dear = storage.remote().is_some() && unread > storage.len / 2;
+        if unread > 0 && (!self.must_cover || is_too_dear || storage.is_verified()) {
             return Ok(());
         }
         let pieces_of = |gap: Range<u64>| {

@@ -35,10 +35,11 @@ use self::raw::transfer::Transfer;
 use self::reordered::Copies;
 use crate::error::Result;
 use crate::io::input;
+use crate::io::remote::Prefetch;
 use crate::progress::{Meter, Progress};
 use crate::sync::lock;
 use crate::tensor::layout::blocks;
-use crate::tensor::{DType, Layout, Tensor};
+use crate::tensor::{DType, Layout, Storage, Tensor, footprint};
 
 /// Fits a core's cache together with its cast.
 const PIECE_BYTES: usize = 256 << 10;
@@ -54,6 +55,7 @@ pub struct Reader {
     ledger: Ledger,
     copies: Copies,
     meter: Option<Meter>,
+    prefetch: Mutex<Option<Prefetch>>,
     spare_buffers: Mutex<Vec<Vec<u64>>>,
     is_serial: bool,
 }
@@ -87,16 +89,30 @@ pub struct Context<'a> {
 }
 
 impl Reader {
-    /// A reader that reports its way through `requests`.
+    /// A reader that reports its way through `requests`, and fetches ahead those on a server.
     pub fn following<'a>(
         progress: Option<&Progress>,
         requests: impl IntoIterator<Item = &'a Request>,
     ) -> Self {
-        let elements = requests
-            .into_iter()
-            .map(|request| request.tensor.count() as u64);
+        let (mut elements, mut remote) = (0, Vec::new());
+        for request in requests {
+            elements += request.tensor.count() as u64;
+            if request.tensor.is_remote() {
+                remote.push(request);
+            }
+        }
+        // Devices are filled one after the other.
+        remote.sort_by_key(|request| request.device);
         Self {
-            meter: progress.map(|progress| Meter::new(progress, elements.sum())),
+            meter: progress.map(|progress| Meter::new(progress, elements)),
+            ..Self::expecting(remote.iter().map(|request| &request.tensor))
+        }
+    }
+
+    /// A reader that fetches ahead, in this order, the tensors that lie on a server.
+    pub fn expecting<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {
+        Self {
+            prefetch: Prefetch::start(footprint::spans(tensors)).into(),
             ..Self::default()
         }
     }
@@ -118,12 +134,32 @@ impl Reader {
     /// Reads one whole tensor on this thread.
     pub fn read_serially(tensor: &Tensor, dtype: DType) -> Result<Buffer> {
         let mut buffer = Buffer::new(dtype, tensor.count())?;
+        let _prefetch = Prefetch::unless_provided(footprint::spans([tensor]));
         Self::run_serially(|reader| {
             reader
                 .context("")
                 .read_whole(tensor, dtype, buffer.bytes_mut())
         })?;
         Ok(buffer)
+    }
+
+    /// Checks a storage's CRC on this thread.
+    pub fn verify(storage: &Arc<Storage>) -> Result<()> {
+        if storage.crc.is_none() {
+            return Ok(());
+        }
+        let layout = Layout::contiguous(&[storage.len as usize]);
+        let bytes = Tensor::stored(storage.clone(), DType::U8, layout)?;
+        let _prefetch = Prefetch::unless_provided(footprint::spans([&bytes]));
+        Self::run_serially(|reader| {
+            let context = reader.context("");
+            (0..bytes.count())
+                .step_by(PIECE_BYTES)
+                .try_for_each(|start| {
+                    let len = PIECE_BYTES.min(bytes.count() - start);
+                    context.with_scratch(len, |piece| context.read(&bytes, start, DType::U8, piece))
+                })
+        })
     }
 
     /// Reads each tensor into a buffer of its own, on all cores.
@@ -197,9 +233,15 @@ impl Reader {
     pub fn finish<T>(&self, outcome: Result<T>) -> Result<T> {
         let outcome = outcome.and_then(|value| self.ledger.settle(self).map(|()| value));
         self.copies.clear();
+        lock(&self.prefetch).take();
         self.ledger.check_unchanged()?;
         outcome
     }
+}
+
+/// Where small tensors on a server will be read one after the other, saves all but one round trip.
+pub fn fetch_together<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) {
+    Prefetch::into_scraps(footprint::spans(tensors));
 }
 
 impl Request {

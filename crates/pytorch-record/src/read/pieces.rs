@@ -3,11 +3,10 @@
 use super::raw::transfer::Transfer;
 use super::{Context, PIECE_BYTES, TASK_BYTES, cast, evaluate};
 use crate::error::Result;
+use crate::io::input::GAP_BYTES;
 use crate::tensor::{DType, Source, Tensor};
 
 const MOST_TILE_BYTES: usize = 4 << 20;
-/// Reading through a shorter gap is cheaper than another system call.
-const GAP_BYTES: usize = 512;
 
 impl Context<'_> {
     /// Runs `work` as one task on this thread.

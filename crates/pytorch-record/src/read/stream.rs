@@ -55,7 +55,10 @@ pub fn for_each_window<const N: usize>(
         outcome: Ok(()),
     });
     let turn = Mutex::new(());
-    Reader::default().run(|reader| {
+    let tensors = lanes
+        .iter()
+        .flat_map(|lane| lane.tensors.map(|(tensor, _)| tensor));
+    Reader::expecting(tensors).run(|reader| {
         let read = |window: Window| {
             let lane = &lanes[window.lane];
             let visit = &mut |bytes: [&[u8]; N]| {

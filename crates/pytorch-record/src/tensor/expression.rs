@@ -77,6 +77,8 @@ pub struct Derived {
     pub is_unrounded: bool,
     /// Whether a run of its elements comes from long runs of stored ones.
     pub is_in_runs: bool,
+    /// Whether any of its bytes lay on a server when it was made.
+    pub(super) was_remote: bool,
     /// Operations on the longest way down to a storage, which evaluation follows by recursion.
     depth: usize,
     /// How many stored elements one element takes, at most.
@@ -246,7 +248,19 @@ impl Derived {
             | Operation::Agreed { .. } => below().any(|input| input.is_unrounded),
             _ => false,
         };
+        let was_remote = match &operation {
+            Operation::Unopened { file, .. } => file.remote().is_some(),
+            _ => {
+                let is_stored_there = |input: &&Tensor| {
+                    input
+                        .storage()
+                        .is_some_and(|storage| storage.remote().is_some())
+                };
+                inputs.iter().any(is_stored_there) || below().any(|input| input.was_remote)
+            }
+        };
         Ok(Self {
+            was_remote,
             is_in_runs: operation.is_in_runs(shape),
             operation,
             dtype,

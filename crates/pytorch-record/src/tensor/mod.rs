@@ -5,6 +5,7 @@ pub mod checksums;
 pub mod decoding;
 mod dtype;
 pub mod expression;
+pub mod footprint;
 pub mod held;
 pub mod layout;
 pub mod order;
@@ -19,7 +20,7 @@ pub(crate) use dtype::Kind;
 use expression::{Derived, Operation};
 use layout::Block;
 pub use layout::{Dims, Layout};
-pub use storage::Storage;
+pub use storage::{Frame, Framing, Storage};
 pub use tiles::{Tile, Tiles, covers_once};
 
 use crate::error::{Error, Result, bail, error};

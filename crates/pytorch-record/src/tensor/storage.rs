@@ -6,13 +6,33 @@ use std::sync::{Arc, OnceLock};
 use super::check_crc;
 use crate::error::Result;
 use crate::io::Blob;
+use crate::io::remote::RemoteFile;
 
 pub struct Storage {
     pub len: u64,
     pub crc: Option<u32>,
     place: OnceLock<Result<Blob>>,
     locate: Option<Box<dyn Fn() -> Result<Blob> + Send + Sync>>,
+    /// Until it is found, for a storage on a server.
+    frame: Option<Box<Frame>>,
     verified: AtomicBool,
+}
+
+/// A range that holds a storage's bytes, and what must be read to find them.
+#[derive(Clone)]
+pub struct Frame {
+    pub blob: Blob,
+    pub framing: Framing,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Framing {
+    /// A header at most.
+    Header,
+    /// A header and a directory at the end.
+    Archive,
+    /// All of it.
+    Compressed,
 }
 
 impl Storage {
@@ -22,6 +42,7 @@ impl Storage {
             crc: None,
             place: Ok(blob).into(),
             locate: None,
+            frame: None,
             verified: false.into(),
         })
     }
@@ -30,6 +51,7 @@ impl Storage {
     pub fn lazy(
         len: u64,
         crc: Option<u32>,
+        frame: Option<Frame>,
         locate: impl Fn() -> Result<Blob> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -37,6 +59,7 @@ impl Storage {
             crc,
             place: OnceLock::new(),
             locate: Some(Box::new(locate)),
+            frame: frame.map(Box::new),
             verified: false.into(),
         })
     }
@@ -51,6 +74,28 @@ impl Storage {
             .get_or_init(locate)
             .as_ref()
             .map_err(Clone::clone)
+    }
+
+    /// The file on a server that it lies in, as far as is known without reading.
+    pub fn remote(&self) -> Option<&Arc<RemoteFile>> {
+        match self.place.get() {
+            Some(Ok(blob)) => blob.remote(),
+            _ => self.frame.as_ref()?.blob.remote(),
+        }
+    }
+
+    /// For a [remote](Self::remote) storage.
+    pub(super) fn frame(&self) -> Frame {
+        match (self.place.get(), &self.frame) {
+            (Some(Ok(blob)), _) => Frame {
+                blob: blob.clone(),
+                framing: Framing::Header,
+            },
+            (_, frame) => (**frame
+                .as_ref()
+                .expect("a remote storage has a place or a frame"))
+            .clone(),
+        }
     }
 
     /// Whether an earlier read has checked every byte.

@@ -16,6 +16,8 @@ pub struct StorageId<'a> {
     pub device: Cow<'a, str>,
     /// Early files could name a part of a storage.
     pub view_offset: usize,
+    /// Its elements, which the storage's own record tells too.
+    pub count: Option<usize>,
 }
 
 impl<'a> StorageId<'a> {
@@ -23,7 +25,7 @@ impl<'a> StorageId<'a> {
         let &Object::Persistent(id) = pickle.object(value)? else {
             return None;
         };
-        let [tag, class, key, device, _, view @ ..] = pickle.sequence(id)? else {
+        let [tag, class, key, device, count, view @ ..] = pickle.sequence(id)? else {
             return None;
         };
         let short = |&text: &Value| {
@@ -43,6 +45,7 @@ impl<'a> StorageId<'a> {
             class: pickle.global(*class)?,
             device: pickle.text(*device)?,
             view_offset,
+            count: count.size(),
         })
     }
 }

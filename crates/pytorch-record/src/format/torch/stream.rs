@@ -8,7 +8,7 @@ use super::names::{StorageId, storage_dtype};
 use crate::error::{Error, Result, error};
 use crate::format::pickle::{Object, Pickle, Value};
 use crate::io::Blob;
-use crate::tensor::{DType, Storage};
+use crate::tensor::{DType, Frame, Framing, Storage};
 
 const MAGIC: u128 = 0x1950a86a20f9469cfc6c;
 const MAGIC_BYTES: usize = 10;
@@ -45,18 +45,16 @@ pub fn read(blob: &Blob) -> Result<Stream> {
     let _system = records.pickle()?;
     let object = records.pickle()?;
     let keys = records.pickle()?;
-    let classes = storage_classes(&object);
-    let corrupt = || {
-        error!(
-            Damaged,
-            "corrupt file: its list of storages does not match its tensors"
-        )
-    };
+    let ids = storage_ids(&object);
     let mut storages = HashMap::default();
-    for &key in keys.sequence(keys.root).ok_or_else(corrupt)? {
-        let key = keys.label(key).ok_or_else(corrupt)?;
-        let (_, data) = records.storage(classes.get(&*key).ok_or_else(corrupt)?)?;
-        storages.insert(key.into(), Storage::new(data));
+    for &key in keys.sequence(keys.root).ok_or_else(mismatch)? {
+        let key = keys.label(key).ok_or_else(mismatch)?;
+        let id = ids.get(&*key).ok_or_else(mismatch)?;
+        let storage = match id.count.filter(|_| blob.remote().is_some()) {
+            Some(count) => records.storage_of_count(id.class, count as u64)?,
+            None => Storage::new(records.storage(id.class)?.1),
+        };
+        storages.insert(key.into(), storage);
     }
     Ok(Stream {
         object,
@@ -93,10 +91,10 @@ fn is_magic_number(pickle: &Pickle) -> bool {
 }
 
 /// The stream counts a storage's elements, so only its class gives its length.
-fn storage_classes(pickle: &Pickle) -> HashMap<String, &str> {
+fn storage_ids(pickle: &Pickle) -> HashMap<String, StorageId<'_>> {
     let objects = (0..pickle.objects().len()).map(|id| Value::Object(id as u32));
     let ids = objects.filter_map(|object| StorageId::parse(pickle, object));
-    ids.map(|id| (id.key.into(), id.class)).collect()
+    ids.map(|id| (id.key.to_string(), id)).collect()
 }
 
 impl<'a> Records<'a> {
@@ -129,11 +127,42 @@ impl<'a> Records<'a> {
 
     /// A count of elements, then the elements.
     pub fn storage(&mut self, class: &str) -> Result<(DType, Blob)> {
-        let dtype =
-            storage_dtype(class).ok_or_else(|| error!(Unsupported, "{class} is not supported"))?;
+        let dtype = supported_dtype(class)?;
         let len = self.integer()?.saturating_mul(dtype.size() as u64);
+        Ok((dtype, self.take(len)?))
+    }
+
+    /// The same, for a server, where each count would take a round trip: it is checked when the
+    /// elements are read.
+    fn storage_of_count(&mut self, class: &str, count: u64) -> Result<Arc<Storage>> {
+        const COUNT_BYTES: u64 = 8;
+        let len = count.saturating_mul(supported_dtype(class)?.size() as u64);
+        let record = self.take(len.saturating_add(COUNT_BYTES))?;
+        let frame = Frame {
+            blob: record.clone(),
+            framing: Framing::Header,
+        };
+        let locate = move || match u64::from_le_bytes(record.array(0)?) == count {
+            true => record.slice(COUNT_BYTES, len),
+            false => Err(mismatch()),
+        };
+        Ok(Storage::lazy(len, None, Some(frame), locate))
+    }
+
+    fn take(&mut self, len: u64) -> Result<Blob> {
         let data = self.blob.slice(self.position, len)?;
         self.position += len;
-        Ok((dtype, data))
+        Ok(data)
     }
+}
+
+fn supported_dtype(class: &str) -> Result<DType> {
+    storage_dtype(class).ok_or_else(|| error!(Unsupported, "{class} is not supported"))
+}
+
+fn mismatch() -> Error {
+    error!(
+        Damaged,
+        "corrupt file: its list of storages does not match its tensors"
+    )
 }
