@@ -43,6 +43,12 @@ impl Meter {
     }
 }
 
+/// For a step of some larger work, with so much before it and after it.
+pub fn between(overall: &Progress, before: u64, after: u64) -> Progress {
+    let overall = overall.clone();
+    Arc::new(move |done, total| overall(before + done, before + total + after))
+}
+
 /// It clears itself when dropped.
 #[cfg(feature = "hub")]
 fn terminal_bar() -> Progress {

@@ -240,16 +240,31 @@ impl Record {
     }
 
     /// Checks the record against another checkpoint's keys and shapes, as if that were the model.
-    /// Where they do not fit, tensors that hold the same values are paired for certain.
+    /// Where they do not fit, tensors that hold the same values are paired for certain, unless
+    /// that would take a download.
     pub fn check_against(&self, other: &Self) -> Report {
         let target = Target::of_file(&other.0.name, &other.0.table, &self.0.table);
-        self.0
-            .report(&target, &self.0.plan(&target), Some(&other.0.table))
+        let is_at_hand = |record: &Self| {
+            !record
+                .0
+                .table
+                .entries
+                .iter()
+                .any(|entry| entry.tensor.is_remote())
+        };
+        let twin = (is_at_hand(self) && is_at_hand(other)).then_some(&*other.0.table);
+        self.0.report(&target, &self.0.plan(&target), twin)
     }
 
     /// Compares this record, A, with `other`, B, in bounded memory. NaN equals NaN.
     pub fn diff(&self, other: &Self, tolerances: Tolerances) -> Result<Diff> {
         Diff::of(&self.0, &other.0, tolerances)
+    }
+
+    /// For the generator: [`diff`](Self::diff), by a few values of each tensor that lies on a server.
+    #[doc(hidden)]
+    pub fn diff_without_download(&self, other: &Self, tolerances: Tolerances) -> Result<Diff> {
+        Diff::without_download(&self.0, &other.0, tolerances)
     }
 
     /// Lists the record. With `stats`, it reads every tensor to summarize it, in bounded memory.

@@ -245,7 +245,7 @@ impl Exported {
             relative: Some(0.0),
             absolute: Some(0.0),
         };
-        let Ok(diff) = record.diff(&self.record, exactly) else {
+        let Ok(diff) = record.diff_without_download(&self.record, exactly) else {
             return false;
         };
         let read: HashSet<_> = graph.state.iter().map(|State { key, .. }| key).collect();

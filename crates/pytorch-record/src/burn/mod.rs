@@ -79,6 +79,8 @@ fn read(
     mut mappings: Option<Mappings>,
 ) -> Result<Vec<Value>> {
     let mut requests = source.requests(target, plan, |slot| tree.leaves[slot].device);
+    // First, since only a file that is here can be mapped.
+    let progress = source.prepare(requests.iter().map(|request| &request.tensor))?;
     let is_gpu: Vec<bool> = tree
         .devices
         .iter()
@@ -115,7 +117,7 @@ fn read(
         .zip(&flats)
         .filter(|(_, flat)| flat.is_none());
     let unmapped: Vec<_> = unmapped.map(|(request, _)| request).collect();
-    let reader = Reader::following(source.options.progress.as_ref(), unmapped.iter().copied());
+    let reader = Reader::following(progress.as_ref(), unmapped.iter().copied());
     let mut read = reader
         .run(|reader| deliver(reader, &unmapped, &devices))?
         .into_iter();

@@ -61,7 +61,7 @@ impl Loader {
     pub fn new(source: &Arc<Opened>, wants: Wants, target: &Target, plan: &Plan) -> Result<Self> {
         let Delivery { requests, numbers } =
             Delivery::new(source.requests(target, plan, |slot| wants.wanted[slot].device));
-        source.admit_requests(&requests)?;
+        let overall = source.admit_requests(&requests)?;
         let mut request_of = vec![None; wants.wanted.len()];
         let mut progress = vec![Progress::default(); requests.len()];
         for ((slot, _), request) in plan.bound().zip(numbers) {
@@ -78,7 +78,7 @@ impl Loader {
             .filter(|request| !wants.devices.get(request.device).is_cpu());
         let bytes_for_a_gpu: usize = for_a_gpu.map(Request::byte_len).sum();
         Ok(Self {
-            reader: Reader::following(source.options.progress.as_ref(), &requests),
+            reader: Reader::following(overall.as_ref(), &requests),
             batch_bytes: BATCH_BYTES.max(bytes_for_a_gpu / DEVICE_BATCHES),
             source: source.clone(),
             table: plan.reading.table.clone(),

@@ -59,8 +59,8 @@ pub fn all_tensors(
             .iter()
             .map(|entry| entry.request(tensors::dtype_for(entry, float)));
         let delivery = Delivery::new(requests.collect::<Result<_>>()?);
-        source.admit_requests(&delivery.requests)?;
-        delivery.run(&Devices::only(device), source.options.progress.as_ref())
+        let progress = source.admit_requests(&delivery.requests)?;
+        delivery.run(&Devices::only(device), progress.as_ref())
     };
     let tensors = read().map_err(|error| source.error(error))?;
     Ok(source.table.keys().map(String::from).zip(tensors).collect())

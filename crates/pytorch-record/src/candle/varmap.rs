@@ -67,7 +67,7 @@ pub fn load(source: &Opened, varmap: &VarMap) -> Result<()> {
     let delivery = Delivery::new(source.requests(&target, &plan, |slot| device_of[slot]));
     let tensors = source
         .admit_requests(&delivery.requests)
-        .and_then(|()| delivery.run(&devices, source.options.progress.as_ref()));
+        .and_then(|progress| delivery.run(&devices, progress.as_ref()));
     for ((slot, _), tensor) in plan
         .bound()
         .zip(tensors.map_err(|error| source.error(error))?)

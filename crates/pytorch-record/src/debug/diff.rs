@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use crate::error::{Result, bail};
 use crate::opened::Opened;
-use crate::read::compare::{Pair, Tolerance, Worst, comparable, compare};
+use crate::read::compare::{Pair, Tolerance, Worst, comparable, compare, samples};
 use crate::report::page::{Cell, Page, Render, display_as_page};
-use crate::rewrite::Entry;
+use crate::rewrite::{Entry, Table};
 use crate::tensor::TensorInfo;
 use crate::text;
 
@@ -83,11 +83,37 @@ impl Tolerances {
 
 impl Diff {
     pub(crate) fn of(a: &Opened, b: &Opened, tolerances: Tolerances) -> Result<Self> {
+        Self::of_tables([a, b], [&a.table, &b.table], tolerances)
+    }
+
+    /// Of two tensors of one shape, only a sample is compared if either lies on a server.
+    pub(crate) fn without_download(a: &Opened, b: &Opened, tolerances: Tolerances) -> Result<Self> {
+        let [mut ours, mut theirs] = [a, b].map(|source| Table::clone(&source.table));
+        for entry in &mut ours.entries {
+            let Some(twin) = b
+                .table
+                .position(&entry.key)
+                .map(|position| &mut theirs.entries[position])
+            else {
+                continue;
+            };
+            if let Some(samples) = samples(&entry.tensor, &twin.tensor) {
+                [entry.tensor, twin.tensor] = samples;
+            }
+        }
+        Self::of_tables([a, b], [&ours, &theirs], tolerances)
+    }
+
+    fn of_tables(
+        [a, b]: [&Opened; 2],
+        [ours, theirs]: [&Table; 2],
+        tolerances: Tolerances,
+    ) -> Result<Self> {
         tolerances.check()?;
         let mut differences = Vec::new();
         let (mut pairs, mut row_of_pair) = (Vec::new(), Vec::new());
-        for entry in &a.table.entries {
-            let twin = b.table.get(&entry.key);
+        for entry in &ours.entries {
+            let twin = theirs.get(&entry.key);
             if let Some(pair) = twin.and_then(|twin| tolerances.pair(entry, twin)) {
                 pairs.push(pair);
                 row_of_pair.push(differences.len());
@@ -105,7 +131,12 @@ impl Diff {
             .map_err(|error| a.error(error))?;
         b.admit(pairs.iter().map(|pair| (pair.key, pair.expected)))
             .map_err(|error| b.error(error))?;
-        let comparisons = compare(&pairs, false, a.options.progress.as_ref())
+        b.prepare(pairs.iter().map(|pair| pair.expected))
+            .map_err(|error| b.error(error))?;
+        let progress = a
+            .prepare(pairs.iter().map(|pair| pair.actual))
+            .map_err(|error| a.error(error))?;
+        let comparisons = compare(&pairs, false, progress.as_ref())
             .map_err(|error| error.within(format_args!("{} or {}", a.name, b.name)))?;
         for (row, comparison) in row_of_pair.into_iter().zip(comparisons) {
             let difference = &mut differences[row];

@@ -1,9 +1,11 @@
 //! An opened source with its rules applied: what a `Record` is a handle to, and what the
 //! frameworks, the writers and the debug tools work on.
 
+mod download;
 mod open;
 mod tensor;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
@@ -16,8 +18,9 @@ use crate::error::{Error, Result, bail, error};
 use crate::format::values::Query;
 use crate::format::{Folder, Values};
 use crate::plan::{Plan, Target};
-use crate::read::Request;
+use crate::progress::Progress;
 use crate::read::stats::{Stats, summarize};
+use crate::read::{Request, fetch_together};
 use crate::report::page::{Page, Render};
 use crate::report::{Report, load_page};
 use crate::rewrite::{Entry, Rewriter, Table};
@@ -41,6 +44,8 @@ pub struct Opened {
     pub options: Options,
     /// What the last load that succeeded unwrapped.
     unwrapped: Mutex<Option<String>>,
+    /// Bytes that the next read's progress counts on from.
+    downloaded: AtomicU64,
 }
 
 impl std::fmt::Debug for Opened {
@@ -114,13 +119,16 @@ impl Opened {
         let scalars: HashMap<_, _> = scalars
             .map(|stored| (&*stored.key, &stored.tensor))
             .collect();
+        let on_the_path = scalars.iter().filter(|(key, _)| key.starts_with(path));
+        fetch_together(on_the_path.map(|(_, tensor)| *tensor));
         let find_tensor = &|key: &str| scalars.get(key).copied().cloned();
-        self.values.get(Query {
+        let value = self.values.get(Query {
             path,
             find_tensor,
             most_entries,
             most_values,
-        })
+        });
+        self.check_requests().and(value)
     }
 
     pub fn stats(&self, entries: &[&Entry]) -> Result<Vec<Stats>> {
@@ -130,7 +138,8 @@ impl Opened {
             .collect();
         let stats = self
             .admit(tensors.iter().copied())
-            .and_then(|()| summarize(&tensors, self.options.progress.as_ref()));
+            .and_then(|()| self.prepare(entries.iter().map(|entry| &entry.tensor)))
+            .and_then(|progress| summarize(&tensors, progress.as_ref()));
         stats.map_err(|error| self.error(error))
     }
 
@@ -157,12 +166,14 @@ impl Opened {
         Ok(())
     }
 
-    pub fn admit_requests(&self, requests: &[Request]) -> Result<()> {
+    /// [`admit`](Self::admit), and then [`prepare`](Self::prepare).
+    pub fn admit_requests(&self, requests: &[Request]) -> Result<Option<Progress>> {
         self.admit(
             requests
                 .iter()
                 .map(|request| (&*request.key, &request.tensor)),
-        )
+        )?;
+        self.prepare(requests.iter().map(|request| &request.tensor))
     }
 
     pub fn plan(&self, target: &Target) -> Plan {
@@ -176,10 +187,21 @@ impl Opened {
     }
 
     /// The error of a plan that does not fit is its report.
-    pub fn approve(&self, target: &Target, plan: Plan) -> Result<Plan> {
+    pub fn approve(&self, target: &Target, mut plan: Plan) -> Result<Plan> {
+        if plan.fits() && !plan.presumed_copies.is_empty() {
+            let copies = plan.presumed_copies.iter().map(|presumed| &presumed.copy);
+            self.download_for(
+                plan.bound()
+                    .map(|(_, binding)| &binding.tensor)
+                    .chain(copies),
+            )
+            .map_err(|error| self.error(error))?;
+            plan.compare_presumed_copies();
+        }
         if plan.fits() {
             return Ok(plan);
         }
+        self.check_requests().map_err(|error| self.error(error))?;
         let report = self.report(target, &plan, None);
         self.debug_print(|| report.page());
         Err(report.into_error())

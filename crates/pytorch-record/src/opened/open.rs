@@ -85,11 +85,11 @@ pub fn open(args: LoadArgs) -> Result<Attempt> {
         inputs,
         options: args.options,
         unwrapped: Mutex::default(),
+        downloaded: 0.into(),
     };
-    Ok(Attempt {
-        source,
-        outcome: compiled.and(rewritten),
-    })
+    let answered = source.check_requests().map_err(|error| source.error(error));
+    let outcome = answered.and(compiled).and(rewritten);
+    Ok(Attempt { source, outcome })
 }
 
 /// The builder's top-level key wins over a file's.

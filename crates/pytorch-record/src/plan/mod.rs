@@ -7,6 +7,7 @@ mod fault;
 mod fresh;
 mod hazards;
 mod orientation;
+mod presumed;
 mod reading;
 mod search;
 mod strays;
@@ -40,6 +41,7 @@ pub struct Plan {
     /// Those of them that must.
     pub fresh: Vec<fresh::Fresh>,
     pub ignored: Vec<unused::Ignored>,
+    pub presumed_copies: Vec<presumed::PresumedCopy>,
     /// Other branches that hold a set of the same weights.
     pub rivals: Vec<String>,
     /// Whether something that the model would take lies outside the branch.

@@ -8,8 +8,9 @@ use super::binding::Step;
 use super::copies::is_optimizer_state;
 use super::fault::{Fault, FaultKind};
 use super::target::Target;
+use crate::format::Stored;
 use crate::key::Key;
-use crate::read::compare::are_equal;
+use crate::read::compare::look_equal;
 use crate::rewrite::{Rewriter, Rule, escape_pattern};
 use crate::text;
 
@@ -92,7 +93,7 @@ fn like_an_embedding(
     rewriter: &Rewriter,
     target: &Target,
     left_out: &HashSet<usize>,
-    plan: &Plan,
+    plan: &mut Plan,
 ) -> Vec<usize> {
     let outside_blocks = plan
         .bound()
@@ -100,19 +101,23 @@ fn like_an_embedding(
     let matrices = outside_blocks
         .map(|(_, binding)| &binding.tensor)
         .filter(|tensor| tensor.shape().len() == 2);
-    let embeddings: Vec<_> = matrices.collect();
-    let is_stray = |&origin: &usize| {
-        let stored = &rewriter.stored[origin];
+    let embeddings: Vec<_> = matrices.cloned().collect();
+    let mut strays = Vec::new();
+    for &origin in left_out {
+        let Stored { key, tensor, .. } = &rewriter.stored[origin];
         let alike = || {
             embeddings
                 .iter()
-                .filter(|embedding| embedding.shape() == stored.tensor.shape())
+                .filter(|embedding| embedding.shape() == tensor.shape())
         };
-        alike().count() > 0
-            && !is_optimizer_state(&stored.key)
-            && !alike().any(|embedding| are_equal(embedding, &stored.tensor))
-    };
-    let mut strays: Vec<_> = left_out.iter().copied().filter(is_stray).collect();
+        if alike().count() == 0 || is_optimizer_state(key) {
+            continue;
+        }
+        match alike().find(|embedding| look_equal(embedding, tensor)) {
+            Some(embedding) => plan.presume_copy(key, tensor, embedding),
+            None => strays.push(origin),
+        }
+    }
     strays.sort_unstable();
     strays
 }

@@ -9,8 +9,8 @@ use super::fault::{Fault, FaultKind};
 use super::target::TargetKind;
 use super::{Fitting, Plan};
 use crate::key::Key;
-use crate::read::Reader;
-use crate::read::compare::{are_equal, opening_values};
+use crate::read::compare::{fetch_opening_values, look_equal, opening_values};
+use crate::read::{Reader, fetch_together};
 use crate::rewrite::{Entry, Rewriter, Statement};
 use crate::tensor::{DType, Identity, Tensor};
 
@@ -98,6 +98,15 @@ pub(super) fn account_for_entries(fitting: Fitting<'_>, plan: &mut Plan) {
         .iter()
         .flat_map(|fresh| fresh.replaced())
         .collect();
+    let frequencies = table
+        .entries
+        .iter()
+        .filter(|entry| Key(&entry.key).leaf() == FREQUENCIES);
+    fetch_together(
+        frequencies
+            .map(|entry| &entry.tensor)
+            .filter(|tensor| tensor.count() <= MOST_FREQUENCIES),
+    );
     let mut leftovers = Vec::new();
     for (position, entry) in table
         .entries
@@ -134,6 +143,13 @@ pub(super) fn account_for_entries(fitting: Fitting<'_>, plan: &mut Plan) {
     for position in leftovers {
         let entry = &table.entries[position];
         if let Some(reason) = originals.of(entry) {
+            if let Reason::CopyOf(original) = reason {
+                plan.presume_copy(
+                    &rewriter.origin(entry).key,
+                    &entry.tensor,
+                    &table.entries[original].tensor,
+                );
+            }
             plan.ignored.push(Ignored {
                 entry: position,
                 reason,
@@ -209,12 +225,20 @@ impl<'a> Originals<'a> {
             .iter()
             .map(|&position| &self.entries[position].tensor);
         let strangers = tensors.filter(|tensor| !self.by_identity.contains_key(&tensor.identity()));
-        let shapes: HashSet<_> = strangers.map(Tensor::shape).collect();
-        for (position, entry) in self.entries.iter().enumerate() {
-            if uses[position] == Use::Whole
-                && shapes.contains(entry.tensor.shape())
-                && let Some(glimpse) = Glimpse::of(&entry.tensor)
-            {
+        let strangers: Vec<_> = strangers.collect();
+        let shapes: HashSet<_> = strangers.iter().map(|tensor| tensor.shape()).collect();
+        let tensor_at = |position: usize| &self.entries[position].tensor;
+        let candidates: Vec<_> = (0..self.entries.len())
+            .filter(|&position| {
+                uses[position] == Use::Whole && shapes.contains(tensor_at(position).shape())
+            })
+            .collect();
+        if candidates.is_empty() {
+            return;
+        }
+        fetch_opening_values(candidates.iter().copied().map(tensor_at).chain(strangers));
+        for position in candidates {
+            if let Some(glimpse) = Glimpse::of(tensor_at(position)) {
                 self.by_values.entry(glimpse).or_default().push(position);
             }
         }
@@ -242,7 +266,7 @@ impl<'a> Originals<'a> {
         };
         let is_original = |&&position: &&usize| {
             let original = &self.entries[position];
-            !may_be_chance(original) && are_equal(&entry.tensor, &original.tensor)
+            !may_be_chance(original) && look_equal(&entry.tensor, &original.tensor)
         };
         let original = self
             .by_values

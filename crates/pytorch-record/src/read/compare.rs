@@ -9,8 +9,11 @@ use super::{Reader, cast};
 use crate::error::Result;
 use crate::progress::Progress;
 use crate::sync::lock;
+use crate::tensor::layout::blocks;
 use crate::tensor::layout::coordinates;
 use crate::tensor::{DType, Kind, Tensor};
+
+const OPENING_VALUES: usize = 16;
 
 /// An element is within tolerance if `|actual - expected| <= absolute + relative * |expected|`.
 #[derive(Debug, Clone, Copy)]
@@ -99,11 +102,35 @@ pub fn are_equal(a: &Tensor, b: &Tensor) -> bool {
     compare(&[pair], false, None).is_ok_and(|found| found[0].outside == 0)
 }
 
+/// The same few elements of two tensors of one shape, if either lies on a server.
+pub fn samples(a: &Tensor, b: &Tensor) -> Option<[Tensor; 2]> {
+    let remote = [a, b].into_iter().find(|tensor| tensor.is_remote());
+    let block = remote.filter(|_| a.shape() == b.shape())?.sample_block();
+    Some([a, b].map(|tensor| tensor.block(&block)))
+}
+
+/// [`are_equal`], as far as it can be told without a download.
+pub fn look_equal(a: &Tensor, b: &Tensor) -> bool {
+    match samples(a, b) {
+        Some([a, b]) => are_equal(&a, &b),
+        None => are_equal(a, b),
+    }
+}
+
+/// Lets many calls of [`opening_values`] share one round trip.
+pub fn fetch_opening_values<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) {
+    let remote = tensors.into_iter().filter(|tensor| tensor.is_remote());
+    let openings = remote.flat_map(|tensor| {
+        blocks(tensor.shape(), 0..tensor.count().min(OPENING_VALUES))
+            .map(|block| tensor.block(&block))
+    });
+    super::fetch_together(&openings.collect::<Vec<_>>());
+}
+
 /// The bits of a tensor's first few values as `f64`, which tell most tensors apart. Nothing else
 /// is read, so no CRC is checked.
 pub fn opening_values(tensor: &Tensor) -> Option<Vec<u64>> {
-    const COUNT: usize = 16;
-    let mut values = vec![0u64; tensor.count().min(COUNT)];
+    let mut values = vec![0u64; tensor.count().min(OPENING_VALUES)];
     let glimpse = Tensor {
         is_share: true,
         ..tensor.clone()

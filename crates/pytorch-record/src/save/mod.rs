@@ -84,11 +84,13 @@ fn write_beside(
     if contents.config.is_dequantized {
         quantized::remove_metadata(&mut contents.metadata);
     }
+    let progress = source.prepare(contents.items.iter().map(|item| &item.tensor));
+    let progress = progress.map_err(|error| source.error(error))?;
     let surroundings = Surroundings {
         name: &source.name,
         inputs: Some(&source.inputs),
         folder: source.folder.as_deref(),
-        progress: source.options.progress.as_ref(),
+        progress: progress.as_ref(),
     };
     let saved = write::write(contents, format, &args.destination, surroundings)?;
     source.debug_print(|| saved.page());

@@ -56,6 +56,16 @@ impl Tensor {
         }
     }
 
+    /// Whether it is a rank's share, or made from one.
+    pub fn holds_share(&self) -> bool {
+        let inputs = self.derivation().map(|derived| derived.operation.inputs());
+        self.is_share
+            || inputs
+                .unwrap_or_default()
+                .into_iter()
+                .any(Self::holds_share)
+    }
+
     /// A few neighbours in the storage, from the middle, where an embedding has no padding.
     pub fn sample_block(&self) -> Block {
         const MOST: usize = 64;

@@ -28,7 +28,10 @@ use super::table::{Entry, Removed, Step, Table};
 use crate::error::Result;
 use crate::format::{Checkpoint, Stored};
 use crate::key::Key;
+use crate::read::fetch_together;
 use crate::tensor::{DType, Tensor};
+
+const LONGEST_NOTE: usize = 512;
 
 /// One way to store a weight.
 struct Format {
@@ -129,6 +132,12 @@ impl Quantization {
             return;
         }
         let before = table.entries.clone();
+        if self.as_stored != AsStored::All {
+            // Some formats keep a layer's shape and settings in a tensor.
+            let is_note =
+                |tensor: &&Tensor| !tensor.dtype.is_float() && tensor.byte_len() <= LONGEST_NOTE;
+            fetch_together(before.iter().map(|entry| &entry.tensor).filter(is_note));
+        }
         let model = Model::new(&before, stored, self);
         let mut companions = Companions::default();
         let mut decoded = HashSet::default();
