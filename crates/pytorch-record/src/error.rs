@@ -44,8 +44,10 @@ pub enum ErrorKind {
     Cast,
     /// The tensors do not fit the model, or a model's activations differ from their trace.
     Misfit,
-    /// A download from the Hugging Face Hub failed.
+    /// A request to the Hugging Face Hub failed.
     Hub,
+    /// A request to another server or to an object store failed.
+    Network,
     /// The progress callback asked to stop.
     Interrupted,
     /// A device refused a tensor, as when a GPU is out of memory.
@@ -82,8 +84,13 @@ impl Error {
 
     /// Names the file, key or rule that the error concerns.
     pub(crate) fn within(mut self, place: impl Display) -> Self {
-        let prefix = format!("{}: ", escape(&place.to_string()));
-        Arc::make_mut(&mut self.0).message.insert_str(0, &prefix);
+        let place = escape(&place.to_string()).into_owned();
+        let message = &mut Arc::make_mut(&mut self.0).message;
+        // A file that has named itself is named once.
+        let file = place.rsplit('/').next().unwrap_or_default();
+        let named = [&place, file].map(|name| format!("{name}: "));
+        let rest = named.iter().find_map(|prefix| message.strip_prefix(prefix));
+        *message = format!("{place}: {}", rest.unwrap_or(message));
         self
     }
 

@@ -30,6 +30,9 @@ pub const SAFETENSORS_HEADER: u64 = 100_000_000;
 pub const TEXT_FILE: u64 = 1 << 28;
 /// Bytes of a file on a server, which may claim any size.
 pub const REMOTE_FILE: u64 = 4_000_000_000_000;
+/// Subfolders of a folder in a bucket, each of which takes a request to list.
+#[cfg(feature = "object-store")]
+pub const REMOTE_SUBFOLDERS: usize = 1000;
 /// Files of one source that stay open; the rest are opened for each read.
 pub const OPEN_FILES: usize = 128;
 

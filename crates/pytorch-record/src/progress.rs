@@ -66,6 +66,9 @@ fn terminal_bar() -> Progress {
 }
 
 #[cfg(not(feature = "hub"))]
-fn terminal_bar() -> Progress {
+use unheard as terminal_bar;
+
+/// For work that is too short to tell of.
+pub fn unheard() -> Progress {
     Arc::new(|_, _| ControlFlow::Continue(()))
 }

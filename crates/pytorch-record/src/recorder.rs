@@ -70,6 +70,6 @@ impl PyTorchFileRecorder {
     /// a source that is open.
     pub fn file(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {
         let folder = folder.as_ref();
-        format::file_in_folder(folder, name).map_err(|error| error.within(folder.display()))
+        format::file_in_folder(folder, name).map_err(|error| error.within(format::shown(folder)))
     }
 }

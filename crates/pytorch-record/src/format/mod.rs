@@ -5,12 +5,11 @@
 mod checkpoint;
 mod container;
 pub mod folder;
-#[cfg(feature = "hub")]
-mod hub;
 pub mod modules;
 mod npz;
 pub mod pickle;
 mod ranks;
+mod remote;
 mod safetensors;
 mod shards;
 pub mod sniff;
@@ -22,6 +21,7 @@ mod zip;
 
 pub use checkpoint::{Checkpoint, Stored, Values, check_tensor_count};
 pub use folder::Folder;
+pub use remote::{Address, shown};
 pub use source::{Location, file_in_folder};
 
 /// Whether a file is a plain `torch.save`, and no archive, script or other format.

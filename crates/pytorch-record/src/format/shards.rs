@@ -9,9 +9,9 @@ use super::checkpoint::{Checkpoint, Values, check_tensor_count};
 use super::folder::Folder;
 use crate::error::{Result, bail};
 use crate::io::{Blob, Entries, read_json};
-use crate::{limits, text};
+use crate::text;
 
-type Open<'a> = &'a dyn Fn(&Blob) -> Result<Checkpoint>;
+type Open<'a> = &'a (dyn Fn(&Blob) -> Result<Checkpoint> + Sync);
 
 #[derive(Deserialize)]
 struct Index {
@@ -76,22 +76,26 @@ fn join(
 ) -> Result<Checkpoint> {
     let mut whole = Checkpoint::default();
     let mut metadata = BTreeMap::new();
-    for (number, &file) in files.iter().enumerate() {
-        let blob = folder.open_named(file, number < limits::OPEN_FILES)?;
-        let mut shard = open(&blob).map_err(|error| error.within(file))?;
-        select(file, &mut shard)?;
-        whole.tensors.append(&mut shard.tensors);
-        check_tensor_count(whole.tensors.len())?;
-        whole.subclasses.append(&mut shard.subclasses);
-        whole.files.append(&mut shard.files);
-        whole.size += blob.len;
-        whole.format = format!("{} in {}", shard.format, text::count(files.len(), "shard"));
-        if let Values::Metadata(own) = shard.values {
-            for (name, value) in own {
-                metadata.entry(name).or_insert(value);
+    folder.open_each(
+        files,
+        0,
+        |file| open(&file),
+        |file, mut shard| {
+            select(file, &mut shard)?;
+            whole.tensors.append(&mut shard.tensors);
+            check_tensor_count(whole.tensors.len())?;
+            whole.subclasses.append(&mut shard.subclasses);
+            whole.files.append(&mut shard.files);
+            whole.size += shard.size;
+            whole.format = format!("{} in {}", shard.format, text::count(files.len(), "shard"));
+            if let Values::Metadata(own) = shard.values {
+                for (name, value) in own {
+                    metadata.entry(name).or_insert(value);
+                }
             }
-        }
-    }
+            Ok(())
+        },
+    )?;
     whole.values = Values::Metadata(metadata);
     Ok(whole)
 }

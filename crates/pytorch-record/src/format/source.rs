@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use super::checkpoint::Checkpoint;
 use super::folder::{self, Folder, LocalFolder, Subfolder, Weights, names};
+use super::remote::{self, Address};
 use super::sniff::{self, Content};
 use super::torch::{dcp, unzipped};
 use super::{container, ranks, shards, wrapper};
 use crate::error::{ErrorKind, Result, bail};
 use crate::io::{Blob, parent_folder};
+use crate::progress::Progress;
 use crate::text;
 
 /// Where a checkpoint is.
@@ -21,14 +23,16 @@ pub enum Location {
 }
 
 impl Location {
-    pub fn open(&self) -> Result<Checkpoint> {
+    /// `progress` follows any download.
+    pub fn open(&self, progress: Option<&Progress>) -> Result<Checkpoint> {
+        let open = |folder, file: Option<&str>| match file {
+            Some(file) => open_in(folder, file),
+            None => open_folder(folder),
+        };
         match self {
             Self::Bytes(bytes) => container::open(&Blob::memory(bytes.clone())),
-            Self::Path(path) => match hub_address(path) {
-                Some(address) => with_repository(address, |folder, file| match file {
-                    Some(file) => open_in(folder, file),
-                    None => open_folder(folder),
-                }),
+            Self::Path(path) => match Address::of(path) {
+                Some(address) => remote::with_folder(address, progress, &open),
                 None => open_path(path),
             },
         }
@@ -38,7 +42,7 @@ impl Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Path(path) => path.display().fmt(f),
+            Self::Path(path) => f.write_str(&remote::shown(path)),
             Self::Bytes(_) => f.write_str("bytes in memory"),
         }
     }
@@ -47,8 +51,8 @@ impl fmt::Display for Location {
 /// The path of a file in the folder that `source` is, or that it lies in.
 pub fn file_in_folder(source: &Path, name: &str) -> Result<PathBuf> {
     let find = |folder: &dyn Folder| folder.path(name).map_err(|error| error.within(name));
-    match hub_address(source) {
-        Some(address) => with_repository(address, |folder, _| find(&*folder)),
+    match Address::of(source) {
+        Some(address) => remote::with_folder(address, None, &|folder, _| find(&*folder)),
         None => find(&local_folder(source)),
     }
 }
@@ -72,6 +76,16 @@ fn open_path(path: &Path) -> Result<Checkpoint> {
     }
     if path.ends_with(unzipped::PICKLE) && unzipped::is_in(&*folder) {
         return open_unzipped(folder);
+    }
+    if ["huggingface.co", "hf.co"]
+        .iter()
+        .any(|host| path.starts_with(host))
+        && !path.exists()
+    {
+        bail!(
+            Io,
+            "no such file or folder; for a page of the Hugging Face Hub, start with https://"
+        );
     }
     let looks_like_a_repository = path.is_relative()
         && path.components().count() == 2
@@ -154,8 +168,8 @@ fn open_folder(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
 
 /// Opens one file of a folder, whose neighbours are then the files beside the weights.
 fn open_in(folder: Arc<dyn Folder>, path: &str) -> Result<Checkpoint> {
-    if let Some((stem, member)) = path.split_once(".zip/").filter(|_| folder.is_remote()) {
-        return open_inside(&folder.open(&format!("{stem}.zip"), true)?, member);
+    if let Some((archive, member)) = names::split_at_archive(path).filter(|_| folder.is_remote()) {
+        return open_inside(&folder.open(archive, true)?, member);
     }
     let folder = Arc::new(Subfolder::new(folder, names::folder_of(path)));
     let opened = match names::file_of(path) {
@@ -227,22 +241,4 @@ fn open_ranks(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Check
         None => ranks::open_set(folder, if has_weights_at_top { &at_top } else { names }),
         joined => Ok(joined),
     }
-}
-
-fn hub_address(path: &Path) -> Option<&str> {
-    path.to_str()?.strip_prefix("hf://")
-}
-
-#[cfg(feature = "hub")]
-use super::hub::with_repository;
-
-#[cfg(not(feature = "hub"))]
-fn with_repository<T>(
-    _: &str,
-    _: impl Fn(Arc<dyn Folder>, Option<&str>) -> Result<T>,
-) -> Result<T> {
-    bail!(
-        Usage,
-        "an hf:// source needs the `hub` feature: cargo add pytorch-record --features hub"
-    )
 }

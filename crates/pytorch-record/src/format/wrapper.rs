@@ -31,6 +31,7 @@ pub fn as_folder(blob: &Blob, nesting: Nesting) -> Result<Arc<dyn Folder>> {
 
 fn inflate(blob: &Blob, nesting: Nesting) -> Result<Blob> {
     let limit = limits::inflated(nesting.file_size);
+    let _prefetch = blob.prefetch_whole()?;
     let decoder = MultiGzDecoder::new(BufReader::with_capacity(64 << 10, blob.cursor(0)));
     let inflated = Spool::new()?.fill_from(decoder.take(limit.saturating_add(1)), 0)?;
     if inflated.len > limit {

@@ -288,7 +288,7 @@ impl Seek for Cursor {
 }
 
 #[cfg(unix)]
-fn read_exact_at(file: &File, position: u64, out: &mut [u8]) -> io::Result<()> {
+pub fn read_exact_at(file: &File, position: u64, out: &mut [u8]) -> io::Result<()> {
     std::os::unix::fs::FileExt::read_exact_at(file, out, position)
 }
 
@@ -298,7 +298,7 @@ pub fn write_all_at(file: &File, position: u64, bytes: &[u8]) -> io::Result<()> 
 }
 
 #[cfg(windows)]
-fn read_exact_at(file: &File, position: u64, out: &mut [u8]) -> io::Result<()> {
+pub fn read_exact_at(file: &File, position: u64, out: &mut [u8]) -> io::Result<()> {
     until_done(out.len(), |done| {
         std::os::windows::fs::FileExt::seek_read(file, &mut out[done..], position + done as u64)
     })

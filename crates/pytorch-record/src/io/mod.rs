@@ -8,6 +8,8 @@ mod spool;
 pub mod staging;
 mod text_file;
 
+#[cfg(feature = "hub")]
+pub use input::read_exact_at;
 pub use input::{Blob, Cursor, Input, write_all_at};
 pub use spool::Spool;
 pub use text_file::{Entries, edit_config, read_config, read_json, read_text};

@@ -7,6 +7,7 @@ use crate::args::{LoadArgs, RuleSource};
 use crate::error::{Error, Result, bail};
 use crate::format::{Checkpoint, Location};
 use crate::key::Key;
+use crate::progress::Progress;
 use crate::rewrite::{
     Adapter, Compiled, Quantization, Rewriter, Rule, RulesFile, Unplaced, rust_string,
 };
@@ -39,7 +40,11 @@ pub fn open(args: LoadArgs) -> Result<Attempt> {
         );
     }
     let name = args.location.to_string();
-    let mut checkpoint = args.location.open().map_err(|error| error.within(&name))?;
+    let progress = args.options.progress.as_ref();
+    let mut checkpoint = args
+        .location
+        .open(progress)
+        .map_err(|error| error.within(&name))?;
     let mut inputs = Inputs {
         source: std::mem::take(&mut checkpoint.files),
         others: Vec::new(),
@@ -47,7 +52,13 @@ pub fn open(args: LoadArgs) -> Result<Attempt> {
     let quantization = Quantization::new(&checkpoint, args.as_stored);
     let adapter = match &args.adapter {
         Some(location) => {
-            let attached = attach(location, args.adapter_renames, &mut checkpoint, &mut inputs);
+            let attached = attach(
+                location,
+                args.adapter_renames,
+                progress,
+                &mut checkpoint,
+                &mut inputs,
+            );
             Some(attached.map_err(|error| error.within(location))?)
         }
         None if args.adapter_renames.is_empty() => None,
@@ -114,11 +125,12 @@ fn gather_rules(sources: Vec<RuleSource>, top_level_key: Option<String>) -> Resu
 fn attach(
     adapter: &Location,
     renames: Vec<Rule>,
+    progress: Option<&Progress>,
     base: &mut Checkpoint,
     inputs: &mut Inputs,
 ) -> Result<Adapter> {
     let renames = Compiled::all(renames)?;
-    let mut adapter = adapter.open()?;
+    let mut adapter = adapter.open(progress)?;
     inputs.others.append(&mut adapter.files);
     Adapter::attach(base, adapter, &renames)
 }

@@ -150,7 +150,7 @@ impl Reader {
         }
         let layout = Layout::contiguous(&[storage.len as usize]);
         let bytes = Tensor::stored(storage.clone(), DType::U8, layout)?;
-        let _prefetch = Prefetch::unless_provided(footprint::spans([&bytes]));
+        let _prefetch = storage.blob()?.prefetch_whole()?;
         Self::run_serially(|reader| {
             let context = reader.context("");
             (0..bytes.count())

@@ -3,9 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use super::Format;
-use crate::error::{Result, error};
+use crate::error::{Result, bail, error};
 use crate::format::folder::{is_in_hub_cache, names};
 use crate::format::sniff::{self, Content};
+use crate::format::{Address, shown};
 use crate::io::replace::{follow_links, write_error};
 use crate::io::{Blob, parent_folder};
 
@@ -35,6 +36,13 @@ impl Inputs {
 }
 
 pub fn check(path: &Path, format: Format, inputs: Option<&Inputs>) -> Result<()> {
+    if Address::of(path).is_some() {
+        bail!(
+            Usage,
+            "cannot write {}: an output is a path on this machine; write it there, and upload that",
+            shown(path)
+        );
+    }
     let objection = match format {
         _ if is_in_hub_cache(path) => {
             Some("it lies in the Hugging Face cache, whose files must stay as they were downloaded")

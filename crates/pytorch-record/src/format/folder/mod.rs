@@ -1,4 +1,4 @@
-//! Named files: on disk, in an archive or on the Hub.
+//! Named files: on disk, in an archive or on a server.
 
 mod choice;
 mod local;
@@ -13,6 +13,8 @@ pub use local::{LocalFolder, is_in_hub_cache};
 use super::sniff;
 use crate::error::{Result, bail};
 use crate::io::Blob;
+use crate::io::remote::{CONNECTIONS, side_by_side};
+use crate::limits;
 
 /// Names use `/`.
 pub trait Folder: Send + Sync {
@@ -46,7 +48,7 @@ pub trait Folder: Send + Sync {
         true
     }
 
-    /// Whether opening a file may take a download.
+    /// Whether opening a file may take a request.
     fn is_remote(&self) -> bool {
         false
     }
@@ -80,6 +82,29 @@ impl dyn Folder + '_ {
             self.open(name, keep_open)
         };
         open().map_err(|error| error.within(name))
+    }
+
+    /// Gives `open` each named file, and `take` the results in order. On a server, many files are
+    /// opened side by side. `already_open` files of the same source count towards the limit.
+    pub fn open_each<T: Send>(
+        &self,
+        names: &[&str],
+        already_open: usize,
+        open: impl Fn(Blob) -> Result<T> + Sync,
+        mut take: impl FnMut(&str, T) -> Result<()>,
+    ) -> Result<()> {
+        let open = |&(number, name): &(usize, &str)| {
+            let file = self.open_named(name, already_open + number < limits::OPEN_FILES)?;
+            open(file).map_err(|error| error.within(name))
+        };
+        let numbered: Vec<_> = names.iter().copied().enumerate().collect();
+        // In batches, so that `take` can refuse too much before all is in memory.
+        for batch in numbered.chunks(if self.is_remote() { 4 * CONNECTIONS } else { 1 }) {
+            for (&(_, name), opened) in batch.iter().zip(side_by_side(batch, CONNECTIONS, open)?) {
+                take(name, opened)?;
+            }
+        }
+        Ok(())
     }
 
     /// Parses a JSON file that need not exist. One that exists and cannot be read is an error.

@@ -63,6 +63,29 @@ pub fn has_weight_extension(path: &str) -> bool {
         .is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
 }
 
+/// Whether a file is text or metadata, of which no reader wants just a part.
+#[cfg(feature = "hub")]
+pub fn is_read_whole(path: &str) -> bool {
+    [
+        ".json",
+        ".txt",
+        ".model",
+        ".jinja",
+        ".tiktoken",
+        DCP_METADATA,
+    ]
+    .iter()
+    .any(|ending| path.ends_with(ending))
+}
+
+/// Where a path goes on past what its name shows to be an archive, as in `agent.zip/policy.pth`.
+pub fn split_at_archive(path: &str) -> Option<(&str, &str)> {
+    let ends = [".zip/", ".tar/", ".gz/", ".tgz/", ".nemo/"]
+        .map(|ending| Some(path.find(ending)? + ending.len()));
+    let (archive, member) = path.split_at(ends.into_iter().flatten().min()?);
+    Some((archive.trim_end_matches('/'), member)).filter(|_| !member.is_empty())
+}
+
 pub fn is_index(path: &str) -> bool {
     path.ends_with(".json") && path.contains(".index.")
 }

@@ -38,8 +38,7 @@ pub fn open(folder: &Arc<dyn Folder>, names: &[String]) -> Result<Option<Checkpo
     };
     let mut sets = Numbered::gather(names.iter().filter(is_model), &NAMED);
     let says_so = !sets.is_empty();
-    // Finding out would take a download.
-    if !says_so && !folder.is_remote() {
+    if !says_so {
         sets = Numbered::gather(names.iter().filter(is_model), &LAST_NUMBER);
     }
     let set = match &sets[..] {

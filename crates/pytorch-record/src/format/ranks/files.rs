@@ -10,7 +10,7 @@ use crate::format::container;
 use crate::format::folder::Folder;
 use crate::tensor::Tensor;
 use crate::tensor::expression::Twin;
-use crate::{limits, text};
+use crate::text;
 
 /// By rank.
 pub struct Numbered<'a>(pub BTreeMap<usize, &'a str>);
@@ -60,12 +60,17 @@ impl<'a> Numbered<'a> {
     /// In the order of the ranks, each as it is.
     pub fn open(&self, folder: &dyn Folder) -> Result<Vec<Checkpoint>> {
         let (mut parts, mut tensors) = (Vec::new(), 0);
-        for name in self.0.values() {
-            let part = open_part(folder, name, parts.len() < limits::OPEN_FILES)?;
-            tensors += part.tensors.len();
-            check_tensor_count(tensors)?;
-            parts.push(part);
-        }
+        let names: Vec<_> = self.0.values().copied().collect();
+        folder.open_each(
+            &names,
+            0,
+            |file| container::open_as_it_is(&file),
+            |_, part| {
+                tensors += part.tensors.len();
+                parts.push(part);
+                check_tensor_count(tensors)
+            },
+        )?;
         Ok(parts)
     }
 }

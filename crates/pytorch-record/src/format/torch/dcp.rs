@@ -1,6 +1,5 @@
 //! Distributed checkpoints: `.metadata` says which boxes of each tensor lie in which rank's file.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::{Arc, LazyLock};
 
@@ -77,11 +76,11 @@ pub fn open_without_collectives(
 
 fn open_with(folder: Arc<dyn Folder>, metadata: &[&str]) -> Result<Checkpoint> {
     let (mut gathered, mut files) = (Gathered::default(), Vec::new());
-    for name in metadata {
-        let file = folder.open(name, false)?;
-        gathered.add(&Records::new(&file).pickle()?, &*folder)?;
+    let read = |file: Blob| Ok((Records::new(&file).pickle()?, file));
+    folder.open_each(metadata, limits::OPEN_FILES, read, |_, (pickle, file)| {
         files.extend(file.path().map(Into::into));
-    }
+        gathered.add(&pickle, &*folder)
+    })?;
     let Gathered {
         tensors,
         others,
@@ -217,15 +216,29 @@ fn locate_chunks(
     folder: &dyn Folder,
     already_open: usize,
 ) -> Result<(Chunks, Vec<Blob>)> {
-    let (mut chunks, mut files) = (Chunks::default(), HashMap::<Cow<'_, str>, Blob>::default());
+    let text = |object, name| {
+        pickle
+            .attribute(object, name)
+            .and_then(|text| pickle.text(text))
+            .filter(|text| text.len() <= limits::RENAMED_KEY_BYTES)
+            .ok_or_else(corrupt)
+    };
+    let names = places
+        .iter()
+        .map(|&(_, place)| text(place, "relative_path"));
+    let names = names.collect::<Result<BTreeSet<_>>>()?;
+    let mut files = HashMap::default();
+    folder.open_each(
+        &Vec::from_iter(names.iter().map(|name| &**name)),
+        already_open,
+        Ok,
+        |name, file| {
+            files.insert(name.to_owned(), file);
+            Ok(())
+        },
+    )?;
+    let mut chunks = Chunks::default();
     for &(index, place) in places {
-        let text = |object, name| {
-            pickle
-                .attribute(object, name)
-                .and_then(|text| pickle.text(text))
-                .filter(|text| text.len() <= limits::RENAMED_KEY_BYTES)
-                .ok_or_else(corrupt)
-        };
         let size = |name| {
             pickle
                 .attribute(place, name)
@@ -242,13 +255,7 @@ fn locate_chunks(
             );
         }
         let file = text(place, "relative_path")?;
-        if !files.contains_key(&file) {
-            files.insert(
-                file.clone(),
-                folder.open_named(&file, already_open + files.len() < limits::OPEN_FILES)?,
-            );
-        }
-        let blob = files[&file]
+        let blob = files[&*file]
             .slice(size("offset")? as u64, size("length")? as u64)
             .map_err(|error| error.within(&file))?;
         let corner = pickle

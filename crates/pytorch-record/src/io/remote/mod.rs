@@ -34,7 +34,12 @@ pub trait Origin: Send + Sync {
     /// Brings the whole file onto this machine.
     fn download(&self, meter: &Meter) -> Result<Blob>;
 
-    /// If downloads are kept in a cache, all files of this one's source.
+    /// Whether a download is kept, and checked against a hash.
+    fn has_cache(&self) -> bool {
+        false
+    }
+
+    /// If there is a cache, all files of this one's source.
     fn cached_together(&self) -> Vec<Arc<RemoteFile>> {
         Vec::new()
     }
@@ -141,7 +146,12 @@ impl RemoteFile {
             return Ok(copied);
         }
         let range = scraps.worth_fetching(position..position + out.len() as u64, self.len);
+        // A parser that reads this much, such as that of a plain pickle, will read the rest.
+        let is_reading_all = scraps.ever_added + (range.end - range.start) > self.len / 2;
         drop(scraps);
+        if is_reading_all && self.origin.has_cache() {
+            return self.download_unannounced().map(|()| 0);
+        }
         let Some(bytes) = self.fetch(range.clone())? else {
             return Ok(0);
         };
@@ -160,13 +170,22 @@ impl RemoteFile {
         if self.noting_failure(self.origin.fetch(range.start, &mut bytes))? == Ranges::Served {
             return Ok(Some(bytes));
         }
-        let downloaded = self.download(&Meter::for_download(self.progress.as_ref(), self.len));
-        self.noting_failure(downloaded).map(|()| None)
+        self.download_unannounced().map(|()| None)
+    }
+
+    fn download_unannounced(&self) -> Result<()> {
+        let _alone = lock(&self.downloading);
+        let meter = Meter::for_download(self.progress.as_ref(), self.len);
+        self.noting_failure(self.download_alone(&meter))
     }
 
     /// From then on, all reads are from the copy.
     pub fn download(&self, meter: &Meter) -> Result<()> {
         let _alone = lock(&self.downloading);
+        self.download_alone(meter)
+    }
+
+    fn download_alone(&self, meter: &Meter) -> Result<()> {
         self.check()?;
         if self.copy().is_some() {
             return Ok(());
@@ -208,6 +227,19 @@ impl RemoteFile {
             "" => error,
             name => error.within(name),
         }
+    }
+}
+
+impl Blob {
+    /// For a caller who will read it from start to end, while it holds the result.
+    pub fn prefetch_whole(&self) -> Result<Option<Prefetch>> {
+        let Some(span) = Span::of(self) else {
+            return Ok(None);
+        };
+        if span.file.origin.has_cache() && self.len > span.file.len / 2 {
+            return span.file.download_unannounced().map(|()| None);
+        }
+        Ok(Prefetch::unless_provided(vec![span]))
     }
 }
 

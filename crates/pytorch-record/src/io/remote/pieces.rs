@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{CONNECTIONS, RemoteFile};
+use crate::io::Blob;
 
 /// A longer one would keep readers waiting, and a shorter one spend its time on the round trip.
 pub const MOST_PIECE_BYTES: u64 = 4 << 20;
@@ -32,6 +33,15 @@ pub struct Piece {
 }
 
 impl Span {
+    /// All of a range, if it lies on a server.
+    pub fn of(blob: &Blob) -> Option<Self> {
+        Some(Self {
+            file: blob.remote().filter(|_| blob.len > 0)?.clone(),
+            range: blob.start..blob.start + blob.len,
+            wanted: blob.len,
+        })
+    }
+
     pub fn len(&self) -> u64 {
         self.range.end - self.range.start
     }

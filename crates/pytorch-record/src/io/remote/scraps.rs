@@ -19,6 +19,7 @@ pub struct Scraps {
     by_start: BTreeMap<u64, Vec<u8>>,
     starts_by_age: VecDeque<u64>,
     bytes: usize,
+    pub ever_added: u64,
 }
 
 impl Scraps {
@@ -55,6 +56,7 @@ impl Scraps {
 
     pub fn add(&mut self, start: u64, bytes: Vec<u8>) {
         let end = start + bytes.len() as u64;
+        self.ever_added += end - start;
         if bytes.len() > MOST_KEPT || self.hold(&(start..end)) {
             return;
         }

@@ -2,15 +2,18 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::Read;
+use std::io;
+use std::ops::Range;
 use std::path::Path;
 
-use sha1::Sha1;
-use sha2::{Digest, Sha256};
+// Its assembly is fast in an unoptimised build too.
+use aws_lc_rs::digest::{self, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+
+use crate::io::read_exact_at;
 
 const SHA1_DIGITS: usize = 40;
 const SHA256_DIGITS: usize = 64;
-pub const PIECE_BYTES: usize = 256 << 10;
+const PIECE_BYTES: u64 = 256 << 10;
 
 #[derive(Clone, PartialEq)]
 pub struct Commit(String);
@@ -19,9 +22,14 @@ pub struct Commit(String);
 pub struct FileHash(String);
 
 /// A file's hash in the making.
-pub enum Hasher {
-    GitBlob(Sha1),
-    Plain(Sha256),
+pub struct Hasher(Context);
+
+pub fn sha256_of(text: &str) -> String {
+    hex(digest::digest(&SHA256, text.as_bytes()).as_ref())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn hex_of_length(text: &str, lengths: &[usize]) -> Option<String> {
@@ -43,38 +51,40 @@ impl FileHash {
 
     /// A hasher of its kind, for a file of `len` bytes.
     pub fn hasher(&self, len: u64) -> Hasher {
-        match self.0.len() {
-            SHA1_DIGITS => Hasher::GitBlob(Sha1::new_with_prefix(format!("blob {len}\0"))),
-            _ => Hasher::Plain(Sha256::new()),
+        if self.0.len() == SHA256_DIGITS {
+            return Hasher(Context::new(&SHA256));
         }
+        let mut hasher = Hasher(Context::new(&SHA1_FOR_LEGACY_USE_ONLY));
+        hasher.update(format!("blob {len}\0").as_bytes());
+        hasher
     }
 
     pub fn matches(&self, hasher: Hasher) -> bool {
-        let digest = match hasher {
-            Hasher::GitBlob(hasher) => hasher.finalize().to_vec(),
-            Hasher::Plain(hasher) => hasher.finalize().to_vec(),
-        };
-        let digits: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
-        digits == self.0
+        hex(hasher.0.finish().as_ref()) == self.0
     }
 
-    pub fn matches_file(&self, path: &Path) -> std::io::Result<bool> {
-        let mut file = File::open(path)?;
-        let mut hasher = self.hasher(file.metadata()?.len());
-        let mut piece = vec![0; PIECE_BYTES];
-        while let len @ 1.. = file.read(&mut piece)? {
-            hasher.update(&piece[..len]);
-        }
+    pub fn matches_file(&self, path: &Path) -> io::Result<bool> {
+        let file = File::open(path)?;
+        let len = file.metadata()?.len();
+        let mut hasher = self.hasher(len);
+        hasher.read(&file, 0..len)?;
         Ok(self.matches(hasher))
     }
 }
 
 impl Hasher {
     pub fn update(&mut self, bytes: &[u8]) {
-        match self {
-            Self::GitBlob(hasher) => hasher.update(bytes),
-            Self::Plain(hasher) => hasher.update(bytes),
+        self.0.update(bytes);
+    }
+
+    pub fn read(&mut self, file: &File, range: Range<u64>) -> io::Result<()> {
+        let mut buffer = vec![0; PIECE_BYTES as usize];
+        for start in range.clone().step_by(buffer.len()) {
+            let piece = &mut buffer[..PIECE_BYTES.min(range.end - start) as usize];
+            read_exact_at(file, start, piece)?;
+            self.update(piece);
         }
+        Ok(())
     }
 }
 

@@ -2,12 +2,14 @@
 //!
 //! `blobs/<hash>` holds the files, `snapshots/<commit>/<name>` links to them, and
 //! `refs/<revision>` names a commit. We add `listings/<commit>.json`, the names of all the
-//! commit's files, so that offline a part of a repository is never taken for the whole.
+//! commit's files, so that offline a part of a repository is never taken for the whole, and
+//! `partial/<hash>`, an unfinished download.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -18,9 +20,11 @@ use crate::error::{Error, Result, error};
 use crate::format::folder::{LocalFolder, check_name};
 use crate::io::replace::write_file;
 use crate::io::{Blob, parent_folder, read_json};
+use crate::progress::Meter;
 
 /// Ends the walk of a snapshot whose links form a circle.
 const MOST_LEVELS: usize = 32;
+const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct Cache {
@@ -107,7 +111,7 @@ impl Cache {
     }
 
     /// Waits for the lock that Python takes too. It is held until the file is dropped.
-    pub fn lock(&self, hash: &FileHash) -> Result<File> {
+    pub fn lock(&self, hash: &FileHash, meter: &Meter) -> Result<File> {
         let path = self.locks.join(format!("{hash}.lock"));
         make_parent(&path)?;
         let file = File::options()
@@ -115,8 +119,11 @@ impl Cache {
             .append(true)
             .open(path)
             .map_err(unwritable)?;
-        // Without locks, as on some network file systems, each process downloads its own copy.
-        file.lock().ok();
+        // Without locks, as on some network file systems, each process fetches the same bytes.
+        while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            meter.add(0)?;
+            std::thread::sleep(LOCK_PAUSE);
+        }
         Ok(file)
     }
 
@@ -124,10 +131,21 @@ impl Cache {
         hash.matches_file(&self.blob_path(hash)).unwrap_or(false)
     }
 
-    /// Where to write a blob.
-    pub fn blob(&self, hash: &FileHash) -> Result<PathBuf> {
-        let path = self.blob_path(hash);
+    /// Where to download a blob.
+    pub fn partial(&self, hash: &FileHash) -> Result<PathBuf> {
+        let path = self.folder.join("partial").join(hash.to_string());
         make_parent(&path).map(|()| path)
+    }
+
+    /// Makes a blob of a finished download.
+    pub fn admit(&self, hash: &FileHash) -> Result<()> {
+        let blob = self.blob_path(hash);
+        make_parent(&blob)?;
+        match fs::rename(self.partial(hash)?, &blob) {
+            // Without locks, another process may have been first.
+            Err(cause) if !self.holds_blob(hash) => Err(unwritable(cause)),
+            _ => Ok(()),
+        }
     }
 
     pub fn link(&self, commit: &Commit, name: &str, hash: &FileHash) -> Result<()> {
@@ -172,7 +190,7 @@ fn make_parent(path: &Path) -> Result<()> {
     fs::create_dir_all(parent_folder(path)).map_err(unwritable)
 }
 
-fn unwritable(cause: io::Error) -> Error {
+pub fn unwritable(cause: io::Error) -> Error {
     error!(
         Io,
         "cannot write to the Hub's cache: {cause}; free some space, or set HF_HOME"

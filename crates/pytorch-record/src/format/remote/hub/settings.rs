@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use regex::{Captures, Regex};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+use crate::format::remote::runtime::timeout;
 
 pub struct Settings {
     pub endpoint: String,
@@ -22,10 +22,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn from_environment() -> Self {
-        let home = path("HF_HOME").unwrap_or_else(|| {
-            let caches = path("XDG_CACHE_HOME").unwrap_or_else(|| expand("~/.cache"));
-            caches.join("huggingface")
-        });
+        let home = path("HF_HOME").unwrap_or_else(|| caches().join("huggingface"));
         let token_file = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
         let token = variable("HF_TOKEN")
             .or_else(|| variable("HUGGING_FACE_HUB_TOKEN"))
@@ -33,7 +30,7 @@ impl Settings {
             .map(|token| token.trim().to_owned())
             .filter(|token| !token.is_empty() && !is_on(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")));
         Self {
-            endpoint: variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into()),
+            endpoint: endpoint(),
             cache: path("HF_HUB_CACHE")
                 .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
                 .unwrap_or_else(|| home.join("hub")),
@@ -55,11 +52,13 @@ fn is_on(value: Option<String>) -> bool {
     value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
-fn timeout(name: &str) -> Duration {
-    match variable(name).and_then(|seconds| seconds.trim().parse::<u32>().ok()) {
-        None | Some(0) => DEFAULT_TIMEOUT,
-        Some(seconds) => Duration::from_secs(seconds.into()),
-    }
+/// Where the user's programs keep their caches.
+pub fn caches() -> PathBuf {
+    path("XDG_CACHE_HOME").unwrap_or_else(|| expand("~/.cache"))
+}
+
+pub fn endpoint() -> String {
+    variable("HF_ENDPOINT").unwrap_or("https://huggingface.co".into())
 }
 
 fn path(name: &str) -> Option<PathBuf> {
