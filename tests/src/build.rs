@@ -1,5 +1,6 @@
 //! Checkpoints written by hand, for inputs that torch would never write.
 
+use std::collections::BTreeMap;
 use std::io::{Cursor, Write};
 
 use pytorch_record::{DType, LoadArgs};
@@ -93,6 +94,36 @@ pub fn torch_zip(object: &[u8], storage: &[u8]) -> Vec<u8> {
     )
 }
 
+/// A state dict of f32 tensors, as `torch.save` lays it out.
+pub fn torch_save(tensors: &BTreeMap<String, Values>) -> Vec<u8> {
+    let described = |(number, values): (usize, &Values)| {
+        let shape = &values.shape;
+        let strides: Vec<usize> = (1..=shape.len())
+            .map(|dim| shape[dim..].iter().product())
+            .collect();
+        view_of(&number.to_string(), "Float", 0, shape, &strides)
+    };
+    let views: Vec<_> = tensors.values().enumerate().map(described).collect();
+    let items: Vec<_> = tensors
+        .keys()
+        .zip(&views)
+        .map(|(key, view)| (key.as_str(), &view[..]))
+        .collect();
+    let pickle = [b"\x80\x02", &dict(&items)[..], b"."].concat();
+    let names: Vec<_> = (0..tensors.len())
+        .map(|number| format!("archive/data/{number}"))
+        .collect();
+    let mut entries = vec![("archive/data.pkl", &pickle[..])];
+    entries.extend(
+        names
+            .iter()
+            .zip(tensors.values())
+            .map(|(name, values)| (name.as_str(), &values.bytes[..])),
+    );
+    entries.push(("archive/version", b"3\n"));
+    zip(&entries, CompressionMethod::STORE)
+}
+
 /// Flips one bit where `bytes` first holds `content`.
 pub fn damage(bytes: &mut [u8], content: &[u8]) {
     let position = bytes
@@ -125,6 +156,16 @@ pub fn dict(items: &[(&str, &[u8])]) -> Vec<u8> {
 
 /// A view of the storage `0`, whose class is `torch.<class>Storage`.
 pub fn view(class: &str, offset: usize, shape: &[usize], strides: &[usize]) -> Vec<u8> {
+    view_of("0", class, offset, shape, strides)
+}
+
+fn view_of(
+    storage: &str,
+    class: &str,
+    offset: usize,
+    shape: &[usize],
+    strides: &[usize],
+) -> Vec<u8> {
     let tuple = |dims: &[usize]| {
         format!(
             "({}t",
@@ -133,7 +174,7 @@ pub fn view(class: &str, offset: usize, shape: &[usize], strides: &[usize]) -> V
                 .collect::<String>()
         )
     };
-    let storage = format!("(Vstorage\nctorch\n{class}Storage\nV0\nVcpu\nI0\ntQ");
+    let storage = format!("(Vstorage\nctorch\n{class}Storage\nV{storage}\nVcpu\nI0\ntQ");
     format!(
         "ctorch._utils\n_rebuild_tensor_v2\n({storage}I{offset}\n{}{}I00\n}}tR",
         tuple(shape),

@@ -2,6 +2,7 @@
 //! hand.
 
 pub mod build;
+pub mod server;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -1,20 +1,25 @@
-//! A stand-in for the Hugging Face Hub, on the loopback address.
+//! A stand-in for the Hugging Face Hub and for a web server, on the loopback address.
+//!
+//! Every repository has the same files. The newest also lie under `/web/`, which an S3 client takes
+//! for a bucket.
+
+mod routes;
+mod wire;
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use serde_json::json;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
+pub use wire::Request;
 
 pub const TOKEN: &str = "hf_secret_for_tests";
 
-pub type Files = BTreeMap<&'static str, Vec<u8>>;
+pub type Files = BTreeMap<String, Vec<u8>>;
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Fault {
     #[default]
     None,
@@ -24,48 +29,52 @@ pub enum Fault {
     Silent,
     /// Only an account may fetch files.
     Gated,
-    /// The rest concern weights alone.
+    /// The Hub's word on a file has this header.
+    Header(&'static str, &'static str),
+    /// The rest concern the bytes of large files, and of all under `/web/`.
     ErrorPage(u16),
+    /// The file's last byte is another.
     WrongBytes,
-    /// The body is shorter than its stated length.
+    /// The body ends before its first byte.
     Cut,
-    /// The body states no length, and ends early.
+    /// The body ends in its middle.
+    CutHalfway,
+    /// The body states no length, and is empty.
     CutUnannounced,
     Stalls,
     Slow,
-    Header(&'static str, &'static str),
+    IgnoresRanges,
+    /// A range is served from a byte later.
+    ShiftsRanges,
+    WithoutEtag,
 }
 
 #[derive(Default)]
 pub struct State {
-    pub fault: Fault,
+    fault: Fault,
+    /// Which of the coming requests for bytes it strikes.
+    struck: std::ops::Range<usize>,
+    requests_for_bytes: usize,
     /// The last is the newest, which every branch names.
-    pub commits: Vec<Files>,
-    pub requests: Vec<Request>,
+    commits: Vec<BTreeMap<String, File>>,
+    /// Storage refuses an address with an older one.
+    signature: usize,
+    requests: Vec<Request>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Request {
-    pub method: String,
-    pub path: String,
-    pub has_token: bool,
+struct File {
+    content: Arc<Vec<u8>>,
+    hash: String,
 }
 
 /// Large files are redirected to a second port, as the Hub's are to another host.
 #[derive(Clone)]
 pub struct Server {
     pub port: u16,
-    storage_port: u16,
+    pub storage_port: u16,
+    /// What redirects name, which may be a relay's.
+    announced_port: Arc<Mutex<u16>>,
     state: Arc<Mutex<State>>,
-}
-
-#[derive(Default)]
-struct Reply {
-    status: u16,
-    headers: BTreeMap<&'static str, String>,
-    body: Vec<u8>,
-    /// Between the two halves of the body.
-    pause: Duration,
 }
 
 pub fn commit_id(number: usize) -> String {
@@ -83,181 +92,119 @@ pub fn hash_of(name: &str, content: &[u8]) -> String {
     digest.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The files of a folder and its subfolders.
+pub fn files_in(folder: &std::path::Path) -> Files {
+    let mut files = Files::new();
+    for entry in folder.read_dir().unwrap().flatten() {
+        let name = entry.file_name().into_string().unwrap();
+        if entry.path().is_dir() {
+            let inner = files_in(&entry.path()).into_iter();
+            files.extend(inner.map(|(file, content)| (format!("{name}/{file}"), content)));
+        } else {
+            files.insert(name, std::fs::read(entry.path()).unwrap());
+        }
+    }
+    files
+}
+
+/// The bytes of the bodies that were sent in answer.
+pub fn bytes_sent(requests: &[Request]) -> usize {
+    requests.iter().map(|request| request.sent).sum()
+}
+
 fn is_large(name: &str) -> bool {
     !name.ends_with(".json")
 }
 
 impl Server {
-    pub fn start(files: Files) -> Self {
+    pub fn start<N: Into<String>>(files: impl IntoIterator<Item = (N, Vec<u8>)>) -> Self {
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [port, storage_port] = listeners
             .each_ref()
             .map(|listener| listener.local_addr().unwrap().port());
-        let state = State {
-            commits: vec![files],
-            ..State::default()
-        };
         let server = Self {
             port,
             storage_port,
-            state: Arc::new(Mutex::new(state)),
+            announced_port: Arc::new(storage_port.into()),
+            state: Arc::default(),
         };
+        server.commit(files);
         for listener in listeners {
             let server = server.clone();
             std::thread::spawn(move || {
                 for stream in listener.incoming().flatten() {
                     let server = server.clone();
-                    std::thread::spawn(move || server.serve(stream));
+                    std::thread::spawn(move || server.serve(&stream));
                 }
             });
         }
         server
     }
 
-    pub fn state(&self) -> MutexGuard<'_, State> {
+    pub fn address(&self) -> String {
+        format!("http://127.0.0.1:{}", self.port)
+    }
+
+    pub fn web_address(&self, name: &str) -> String {
+        format!("{}/web/{name}", self.address())
+    }
+
+    pub fn commit<N: Into<String>>(&self, files: impl IntoIterator<Item = (N, Vec<u8>)>) {
+        let hashed = |(name, content): (N, Vec<u8>)| {
+            let name = name.into();
+            let hash = hash_of(&name, &content);
+            (
+                name,
+                File {
+                    content: Arc::new(content),
+                    hash,
+                },
+            )
+        };
+        let files = files.into_iter().map(hashed).collect();
+        self.state().commits.push(files);
+    }
+
+    pub fn fail(&self, fault: Fault) {
+        self.fail_requests(fault, 0..usize::MAX);
+    }
+
+    /// `struck` counts the requests for bytes from now on.
+    pub fn fail_requests(&self, fault: Fault, struck: std::ops::Range<usize>) {
+        let mut state = self.state();
+        (state.fault, state.struck, state.requests_for_bytes) = (fault, struck, 0);
+    }
+
+    pub fn expire_signatures(&self) {
+        self.state().signature += 1;
+    }
+
+    pub fn announce_storage_at(&self, port: u16) {
+        *self.announced_port.lock().unwrap() = port;
+    }
+
+    pub fn take_requests(&self) -> Vec<Request> {
+        std::mem::take(&mut self.state().requests)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap()
     }
 
-    fn serve(&self, mut stream: TcpStream) -> Option<()> {
-        let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-        let lines: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        let mut words = lines.first()?.split(' ');
-        let request = Request {
-            method: words.next()?.into(),
-            path: words.next()?.into(),
-            has_token: lines
-                .iter()
-                .any(|line| line.ends_with(&format!("Bearer {TOKEN}"))),
-        };
-        self.state().requests.push(request.clone());
-        if self.state().fault == Fault::Silent {
-            std::thread::sleep(Duration::from_secs(600));
-        }
-        let reply = self.reply(&request);
-        let headers: String = reply
-            .headers
-            .iter()
-            .map(|(name, value)| format!("{name}: {value}\r\n"))
-            .collect();
-        write!(
-            stream,
-            "HTTP/1.1 {} X\r\nConnection: close\r\n{headers}\r\n",
-            reply.status
-        )
-        .ok()?;
-        if request.method == "GET" {
-            let (first, second) = reply.body.split_at(reply.body.len() / 2);
-            stream.write_all(first).ok()?;
-            std::thread::sleep(reply.pause);
-            stream.write_all(second).ok()?;
-        }
-        Some(())
-    }
-
-    fn reply(
-        &self,
-        Request {
-            path, has_token, ..
-        }: &Request,
-    ) -> Reply {
-        let state = self.state();
-        if let Fault::Down(status) = state.fault {
-            return Reply::error(status, "");
-        }
-        if path.contains("org/absent") {
-            return Reply::error(401, "RepoNotFound");
-        }
-        let commit = |id: &str| (0..state.commits.len()).find(|&number| commit_id(number) == id);
-        if let Some((_, revision)) = path.split_once("/revision/") {
-            let newest = ["main", "refs%2Fpr%2F1"]
-                .contains(&revision)
-                .then_some(state.commits.len() - 1);
-            let Some(number) = commit(revision).or(newest) else {
-                return Reply::error(404, "RevisionNotFound");
-            };
-            let siblings: Vec<_> = state.commits[number]
-                .keys()
-                .map(|name| json!({"rfilename": name}))
-                .collect();
-            return Reply::ok(
-                json!({"sha": commit_id(number), "siblings": siblings})
-                    .to_string()
-                    .into(),
-            );
-        }
-        let (place, file) = path.split_once("/resolve/").unwrap();
-        let (id, name) = file.split_once('/').unwrap();
-        let content = state.commits[commit(id).unwrap()][name].clone();
-        if place == "/storage" {
-            return Reply::ok(content).spoilt_by(state.fault);
-        }
-        if state.fault == Fault::Gated && !has_token {
-            return Reply::error(401, "GatedRepo");
-        }
-        let etag = format!("\"{}\"", hash_of(name, &content));
-        let mut reply = Reply::default();
-        if is_large(name) {
-            reply.status = 302;
-            reply.headers.extend([
-                (
-                    "Location",
-                    format!(
-                        "http://127.0.0.1:{}/storage/resolve/{file}",
-                        self.storage_port
-                    ),
-                ),
-                ("X-Linked-Etag", etag),
-                ("X-Linked-Size", content.len().to_string()),
-            ]);
-        } else {
-            reply = Reply::ok(content);
-            reply.headers.insert("ETag", etag);
-        }
-        reply.headers.insert("X-Repo-Commit", id.into());
-        if let Fault::Header(header, value) = state.fault {
-            reply.headers.insert(header, value.into());
-        }
-        reply
-    }
-}
-
-impl Reply {
-    fn ok(body: Vec<u8>) -> Self {
-        let headers = [("Content-Length", body.len().to_string())].into();
-        Self {
-            status: 200,
-            headers,
-            body,
-            ..Self::default()
-        }
-    }
-
-    /// A careless server echoes the token.
-    fn error(status: u16, code: &str) -> Self {
-        let mut reply = Self {
-            status,
-            ..Self::ok(TOKEN.into())
-        };
-        reply.headers.extend([
-            ("X-Error-Code", code.into()),
-            ("X-Error-Message", TOKEN.into()),
-        ]);
-        reply
-    }
-
-    fn spoilt_by(mut self, fault: Fault) -> Self {
-        match fault {
-            Fault::ErrorPage(status) => return Self::error(status, ""),
-            Fault::WrongBytes => *self.body.last_mut().unwrap() ^= 1,
-            Fault::Cut => self.body.truncate(self.body.len() / 2),
-            Fault::CutUnannounced => {
-                self.headers.clear();
-                return self.spoilt_by(Fault::Cut);
+    fn serve(&self, stream: &TcpStream) -> Option<()> {
+        stream.set_nodelay(true).ok()?;
+        let mut lines = std::io::BufReader::new(stream);
+        loop {
+            let mut request = Request::read(&mut lines)?;
+            if self.state().fault == Fault::Silent {
+                std::thread::sleep(Duration::from_secs(600));
             }
-            Fault::Stalls => self.pause = Duration::from_secs(600),
-            Fault::Slow => self.pause = Duration::from_millis(500),
-            _ => {}
+            let storage_port = *self.announced_port.lock().unwrap();
+            let reply = self.state().reply(&request, storage_port);
+            let has_body = request.method == "GET";
+            request.sent = if has_body { reply.part.len() } else { 0 };
+            self.state().requests.push(request);
+            reply.send(stream, has_body)?;
         }
-        self
     }
 }

@@ -1,6 +1,7 @@
 //! The library, end to end, against values that PyTorch wrote.
 
 mod adapters;
+mod buckets;
 mod burn_layers;
 mod burn_models;
 mod candle;
@@ -28,6 +29,7 @@ mod rules;
 mod saving;
 mod suggestions;
 mod traces;
+mod web;
 mod writers;
 
 use std::io::Write;

@@ -1,26 +1,27 @@
 //! Hub sources, against a mock server.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use pytorch_record_tests::server::{Fault, Request, Server, TOKEN, commit_id, hash_of};
 use pytorch_record_tests::*;
 use tempfile::TempDir;
 
-use crate::mock_hub::{Fault, Files, Request, Server, TOKEN, commit_id, hash_of};
 use crate::{Run, command};
 
-struct Hub {
-    server: Server,
-    home: TempDir,
+pub struct Hub {
+    pub server: Server,
+    pub home: TempDir,
 }
 
 /// Every tensor counts from `start`. The index is the same whatever that is.
-fn files(start: usize) -> Files {
+fn files(start: usize) -> BTreeMap<&'static str, Vec<u8>> {
     let weights = |key: &str| build::safetensors([(key, Values::counting(&[300], start))]);
     let index =
         br#"{"weight_map": {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}}"#;
-    Files::from([
+    BTreeMap::from([
         ("config.json", b"{}".into()),
         ("pytorch_model.bin", weights("from_bin")),
         ("model.safetensors.index.json", index.into()),
@@ -33,25 +34,28 @@ fn files(start: usize) -> Files {
 
 impl Hub {
     fn start() -> Self {
+        Self::serving(files(0))
+    }
+
+    pub fn serving(files: BTreeMap<&str, Vec<u8>>) -> Self {
         Self {
-            server: Server::start(files(0)),
+            server: Server::start(files),
             home: tempfile::tempdir().unwrap(),
         }
     }
 
     fn command(&self, line: &str) -> Command {
         let mut command = command(self.home.path(), line.split(' '));
-        command.env_clear().env(
-            "HF_ENDPOINT",
-            format!("http://127.0.0.1:{}", self.server.port),
-        );
+        command
+            .env_clear()
+            .env("HF_ENDPOINT", self.server.address());
         command
             .env("HF_HOME", self.home.path())
             .env("HF_TOKEN", TOKEN);
         command
     }
 
-    fn run(&self, line: &str, variables: &[(&str, &str)]) -> Run {
+    pub fn run(&self, line: &str, variables: &[(&str, &str)]) -> Run {
         let run = Run::of(self.command(line).envs(variables.iter().copied()));
         assert!(
             !run.stdout.contains(TOKEN) && !run.stderr.contains(TOKEN),
@@ -61,26 +65,26 @@ impl Hub {
         run
     }
 
-    fn inspect(&self, address: &str) -> Run {
+    pub fn inspect(&self, address: &str) -> Run {
         self.run(&format!("inspect hf://{address} --stats"), &[])
     }
 
-    fn inspect_offline(&self, address: &str) -> Run {
+    pub fn inspect_offline(&self, address: &str) -> Run {
         self.run(
             &format!("inspect hf://{address} --stats"),
             &[("HF_HUB_OFFLINE", "1")],
         )
     }
 
-    fn fail(&self, fault: Fault) {
-        self.server.state().fault = fault;
+    pub fn fail(&self, fault: Fault) {
+        self.server.fail(fault);
     }
 
-    fn take_requests(&self) -> Vec<Request> {
-        std::mem::take(&mut self.server.state().requests)
+    pub fn take_requests(&self) -> Vec<Request> {
+        self.server.take_requests()
     }
 
-    fn cached(&self, path: &str) -> PathBuf {
+    pub fn cached(&self, path: &str) -> PathBuf {
         self.home.path().join("hub/models--org--name").join(path)
     }
 
@@ -100,16 +104,17 @@ fn only_the_model_is_fetched_from_one_commit_into_pythons_cache() {
             .iter()
             .all(|request| request.has_token != request.path.starts_with("/storage"))
     );
-    let start = format!("/org/name/resolve/{}/", commit_id(0));
+    let start = format!("/resolve/{}/", commit_id(0));
     let downloads = requests.iter().filter(|request| request.method == "GET");
-    let downloads: Vec<_> = downloads
-        .filter_map(|request| request.path.strip_prefix(&start))
+    let mut downloads: Vec<_> = downloads
+        .filter_map(|request| Some(request.path.split_once(&start)?.1))
         .collect();
+    downloads.sort_unstable();
     let expected = [
         "config.json",
-        "model.safetensors.index.json",
         "model-1-of-2.safetensors",
         "model-2-of-2.safetensors",
+        "model.safetensors.index.json",
     ];
     assert_eq!(downloads, expected);
     assert_eq!(
@@ -130,7 +135,7 @@ fn only_the_model_is_fetched_from_one_commit_into_pythons_cache() {
 fn a_retraining_behind_the_same_index_is_followed_offline_too() {
     let hub = Hub::start();
     hub.inspect("org/name").expect(0, &["0 to 299"]);
-    hub.server.state().commits.push(files(1000));
+    hub.server.commit(files(1000));
     hub.fail(Fault::ErrorPage(503));
     hub.inspect("org/name").expect(2, &["503"]);
     hub.inspect_offline("org/name").expect(0, &["0 to 299"]);
@@ -256,7 +261,7 @@ fn a_cached_gated_model_needs_no_token() {
     without_token().expect(2, &["is gated", "accept its terms", "HF_TOKEN"]);
     hub.inspect("org/name").expect(0, &[]);
     without_token().expect(0, &["2 tensors"]);
-    hub.server.state().commits.push(files(1000));
+    hub.server.commit(files(1000));
     without_token().expect(0, &["2 tensors"]);
     hub.fail(Fault::Down(401));
     without_token().expect(0, &["2 tensors"]);

@@ -6,10 +6,10 @@ mod generate;
 mod hub;
 #[cfg(target_os = "linux")]
 mod limits;
-#[cfg(feature = "hub")]
-mod mock_hub;
 #[cfg(target_os = "linux")]
 mod outputs;
+#[cfg(feature = "hub")]
+mod ranges;
 mod usage;
 
 use std::ffi::OsStr;
