@@ -16,6 +16,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: mamba-org/setup-micromamba@v2
       - run: rustup default 1.95.0 && rustup component add clippy rustfmt
       - run: bash .ci/run
 

@@ -2,6 +2,7 @@
 
 mod gpu;
 mod ports;
+mod s3;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -15,8 +16,10 @@ cargo xtask parity --wgpu             compare MiniLM on a wgpu device
 cargo xtask ports [NAME...]           generate crates from the exported fixtures, then lint and test them
 cargo xtask ports --small|--real [NAME...]  the same for other architectures, or for models from the Hub (needs Python)
 cargo xtask ports --speed             after --real, time three of them beside the hand-written examples
+cargo xtask s3                        run the tests that need an S3 server, against MinIO (needs micromamba)
 cargo xtask bench [FILTER]            time this library against its peers
 cargo xtask bench --quantized [NAME...]  time dequantization beside each format's library
+cargo xtask bench --remote [FILTER]   time loads from the Hub, the web and S3 over a slow network
 cargo xtask bench --scale             time the command on 500,000 tensors and on 10 GB
 cargo xtask bench --gpu [wgpu|stand-in] time loads onto a GPU, by default with CUDA, and check their values";
 
@@ -67,7 +70,9 @@ fn main() -> ExitCode {
         ["ports", "--speed"] => ports::speed(),
         ["ports", "--real", names @ ..] => ports::of_architectures("real", names),
         ["ports", names @ ..] => ports::of_fixtures(names),
+        ["s3"] => s3::test(),
         ["bench", "--quantized", names @ ..] => quantized(names),
+        ["bench", "--remote", filter @ ..] => remote(filter),
         ["bench", "--scale"] => scale(),
         ["bench", "--gpu", arguments @ ..] => gpu::bench(arguments),
         ["bench", filter @ ..] => bench(filter),
@@ -156,7 +161,30 @@ fn scale() -> Result {
     ]))
 }
 
-fn quantized(names: &[&str]) -> Result {
+fn remote(filter: &[&str]) -> Result {
+    build_bench_and_command()?;
+    let (python, scripts) = (current_python()?, root().join("xtask/python"));
+    let arguments = [
+        "release/pytorch-record-bench",
+        "release/pytorch-record",
+        "bench",
+    ]
+    .map(|path| target().join(path));
+    run(Command::new(&python)
+        .arg("-B")
+        .arg(scripts.join("bench.py"))
+        .arg("write")
+        .arg(&arguments[2]))?;
+    let server = s3::Server::start()?;
+    run(server
+        .configure(&mut Command::new(python))
+        .arg("-B")
+        .arg(scripts.join("bench_remote.py"))
+        .args(arguments)
+        .args(filter))
+}
+
+fn build_bench_and_command() -> Result {
     run(cargo().args([
         "build",
         "--release",
@@ -164,7 +192,11 @@ fn quantized(names: &[&str]) -> Result {
         "pytorch-record",
         "--bin",
         "pytorch-record-bench",
-    ]))?;
+    ]))
+}
+
+fn quantized(names: &[&str]) -> Result {
+    build_bench_and_command()?;
     let arguments = [
         "release/pytorch-record-bench",
         "release/pytorch-record",

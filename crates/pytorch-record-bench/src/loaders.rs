@@ -99,6 +99,20 @@ pub fn run(case: &Case, loader: Loader, data: &Path) -> Result<Duration> {
     }
 }
 
+/// One rank's part of every matrix, and of every vector too along dimension 0.
+pub fn share(source: &str, dim: isize, ranks: usize) -> Result<Duration> {
+    const RANK: usize = 3;
+    let pattern = if dim == 0 {
+        ""
+    } else {
+        r"(embed|attention\.\d|up|down)\.weight"
+    };
+    let args = LoadArgs::new(source).with_shard(pattern, dim, RANK, ranks);
+    time(args, |args| {
+        Ok(PyTorchFileRecorder::load(args)?.candle_tensors(candle_core::DType::F32, &CPU)?)
+    })
+}
+
 /// Making the empty model and dropping the result are off the clock.
 fn time<A, T>(argument: A, work: impl FnOnce(A) -> Result<T>) -> Result<Duration> {
     let start = Instant::now();

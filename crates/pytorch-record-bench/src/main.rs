@@ -9,6 +9,7 @@ mod dense;
 mod driver;
 mod loaders;
 mod models;
+mod relay;
 
 use std::path::Path;
 
@@ -27,6 +28,10 @@ fn main() -> Result<()> {
             Ok(())
         }
         ["dense", folder, into] => dense::load(folder, into).map(report),
+        ["share", source, dim, ranks] => {
+            loaders::share(source, dim.parse()?, ranks.parse()?).map(report)
+        }
+        ["serve", folder, s3_port] => relay::serve(Path::new(folder), s3_port.parse()?),
         ["run", data, python, filter @ ..] => {
             driver::run(Path::new(data), Path::new(python), filter.first().copied())
         }
