@@ -7,6 +7,7 @@ use toml::Spanned;
 
 use super::rule::{Fields, Rule, toml_string};
 use crate::error::{Result, bail, error};
+use crate::format::shown;
 use crate::io::replace::{write_error, write_file};
 use crate::io::{Blob, read_text};
 
@@ -66,7 +67,7 @@ impl RulesFile {
             Ok(_) if !is_rules_file() => bail!(
                 Usage,
                 "cannot write {}: it exists and is not a rules file; remove it, or choose another name",
-                path.display()
+                shown(path)
             ),
             _ => write_file(path, text.as_bytes()),
         }
@@ -75,12 +76,12 @@ impl RulesFile {
     pub fn read(path: &Path) -> Result<Self> {
         let text = Blob::open(path, true)
             .and_then(|blob| read_text(&blob))
-            .map_err(|error| error.within(path.display()))?;
+            .map_err(|error| error.within(shown(path)))?;
         let newlines: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
         let place = |offset: usize| {
             format!(
                 "{}, line {}",
-                path.display(),
+                shown(path),
                 newlines.partition_point(|&at| at < offset) + 1
             )
         };
@@ -99,7 +100,7 @@ impl RulesFile {
             bail!(
                 Unsupported,
                 "{}: version {version} is not the supported {}; update pytorch-record",
-                path.display(),
+                shown(path),
                 Self::VERSION
             );
         }

@@ -35,7 +35,7 @@ impl Inputs {
     }
 }
 
-pub fn check(path: &Path, format: Format, inputs: Option<&Inputs>) -> Result<()> {
+pub fn check_is_local(path: &Path) -> Result<()> {
     if Address::of(path).is_some() {
         bail!(
             Usage,
@@ -43,6 +43,11 @@ pub fn check(path: &Path, format: Format, inputs: Option<&Inputs>) -> Result<()>
             shown(path)
         );
     }
+    Ok(())
+}
+
+pub fn check(path: &Path, format: Format, inputs: Option<&Inputs>) -> Result<()> {
+    check_is_local(path)?;
     let objection = match format {
         _ if is_in_hub_cache(path) => {
             Some("it lies in the Hugging Face cache, whose files must stay as they were downloaded")

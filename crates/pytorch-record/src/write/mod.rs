@@ -146,6 +146,7 @@ fn check_keys(items: &[Item]) -> Result<()> {
 
 impl Format {
     pub fn of(path: &Path) -> Result<Self> {
+        guard::check_is_local(path)?;
         if path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator) {
             return Ok(Self::Folder);
         }

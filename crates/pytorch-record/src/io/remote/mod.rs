@@ -152,7 +152,7 @@ impl RemoteFile {
         if is_reading_all && self.origin.has_cache() {
             return self.download_unannounced().map(|()| 0);
         }
-        let Some(bytes) = self.fetch(range.clone())? else {
+        let Some(bytes) = self.fetch_scrap(range.clone())? else {
             return Ok(0);
         };
         let copied = copy_from(&bytes, position - range.start, out);
@@ -160,15 +160,18 @@ impl RemoteFile {
         Ok(copied)
     }
 
-    /// `None` if the whole file is here instead.
-    fn fetch(&self, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+    fn fetch_scrap(&self, range: Range<u64>) -> Result<Option<Vec<u8>>> {
+        self.fetch(range.start, zeroed((range.end - range.start) as usize)?)
+    }
+
+    /// Gives the buffer back filled, or `None` if the whole file is here instead.
+    fn fetch<B: AsMut<[u8]>>(&self, start: u64, mut buffer: B) -> Result<Option<B>> {
         if self.copy().is_some() {
             return Ok(None);
         }
         self.check()?;
-        let mut bytes = zeroed((range.end - range.start) as usize)?;
-        if self.noting_failure(self.origin.fetch(range.start, &mut bytes))? == Ranges::Served {
-            return Ok(Some(bytes));
+        if self.noting_failure(self.origin.fetch(start, buffer.as_mut()))? == Ranges::Served {
+            return Ok(Some(buffer));
         }
         self.download_unannounced().map(|()| None)
     }

@@ -8,9 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
+use memmap2::MmapMut;
+
 use super::pieces::{self, MOST_PIECE_BYTES, NEAR_BYTES, Piece, Span};
 use super::{CONNECTIONS, RemoteFile, copy_from, side_by_side};
-use crate::error::Result;
+use crate::error::{Result, io_error};
 use crate::sync::lock;
 
 /// Up to this much is fetched at once, and kept as scraps.
@@ -52,7 +54,7 @@ struct State {
 enum Slot {
     Waiting,
     Fetching,
-    Here { bytes: Arc<Vec<u8>>, read: u64 },
+    Here { bytes: Arc<MmapMut>, read: u64 },
     Forgotten,
 }
 
@@ -109,7 +111,7 @@ impl Prefetch {
     pub fn into_scraps(mut spans: Vec<Span>) {
         spans.retain(|span| !span.file.is_provided(&span.range));
         let fetch = |Piece { span, .. }: &Piece| {
-            if let Some(bytes) = span.file.fetch(span.range.clone())? {
+            if let Some(bytes) = span.file.fetch_scrap(span.range.clone())? {
                 lock(&span.file.scraps).add(span.range.start, bytes);
             }
             Ok(())
@@ -201,7 +203,8 @@ impl Shared {
         state.slots[number] = Slot::Fetching;
         state.ahead.add(number, span.len());
         drop(state);
-        let mut fetched = span.file.fetch(span.range.clone());
+        let mut fetched =
+            own_pages(span.len()).and_then(|buffer| span.file.fetch(span.range.start, buffer));
         let mut state = lock(&self.state);
         state.slots[number] = match fetched.as_mut().map(Option::take) {
             Ok(Some(bytes)) => Slot::Here {
@@ -313,6 +316,14 @@ impl Pool {
         self.bytes -= len;
         Some(oldest)
     }
+}
+
+/// The allocator would keep each thread's freed pieces, on top of the weights that they became.
+fn own_pages(len: u64) -> Result<MmapMut> {
+    let pages = MmapMut::map_anon(len as usize).map_err(io_error)?;
+    #[cfg(target_os = "linux")]
+    pages.advise(memmap2::Advice::HugePage).ok();
+    Ok(pages)
 }
 
 fn wait<'a>(event: &Condvar, state: MutexGuard<'a, State>) -> MutexGuard<'a, State> {
