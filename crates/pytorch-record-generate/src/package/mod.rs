@@ -64,7 +64,8 @@ impl Package {
             manifest: format!(
                 include_str!("../templates/Cargo.toml.txt"),
                 name = name.to_toml_value(),
-                library = library
+                library = library,
+                sources = feature_for(args.weights.as_deref()),
             ),
             name,
             root: model.type_name(
@@ -189,6 +190,18 @@ fn crate_name(out: &Path) -> String {
         format!("{}_port", name.trim_end_matches('_'))
     } else {
         name
+    }
+}
+
+/// The library's feature that opens the weights. Any port may be pointed at the Hub.
+fn feature_for(weights: Option<&Path>) -> &'static str {
+    let scheme = weights.and_then(|source| source.to_str()?.trim().split_once("://"));
+    match scheme
+        .map(|(scheme, _)| scheme.to_ascii_lowercase())
+        .as_deref()
+    {
+        None | Some("hf" | "https" | "http") => "hub",
+        Some(_) => "object-store",
     }
 }
 

@@ -185,7 +185,7 @@ impl Exported {
             parameter: None,
         });
         let checkpoint = Mapping {
-            source: source.clone(),
+            source: without_secrets(source, &report, notes),
             rules: report.rules.clone(),
             tensors: filled.chain(left_over).collect(),
         };
@@ -260,4 +260,13 @@ impl Exported {
             compared.partition(|difference| difference.compared > 0 && difference.outside == 0);
         differing.is_empty() && 2 * (diff.same + agreeing.len()) > report.filled.len()
     }
+}
+
+/// A report names an address without its login and its query, which must not get into code.
+fn without_secrets(source: &Path, report: &Report, notes: &mut Vec<String>) -> PathBuf {
+    if source.exists() || source.to_string_lossy() == report.source {
+        return source.into();
+    }
+    notes.push("WEIGHTS in src/lib.rs lacks the address's login and query, which may be secret. Pass the whole address to `load`.".into());
+    report.source.clone().into()
 }
