@@ -12,7 +12,7 @@ struct Circle {
     output: Linear,
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::env::set_current_dir(concat!(
         env!("CARGO_MANIFEST_DIR"),
         "/../tests/fixtures/quickstart"
