@@ -9,7 +9,8 @@ use pytorch_record::{DType, LoadArgs};
 use pytorch_record_generate::GenerateArgs;
 
 const EXAMPLES: &str = "\
-A SOURCE is a checkpoint, a shard index, a model's folder, or hf://org/name[@revision][/file].
+A SOURCE is a checkpoint, a shard index or a model's folder: a path, hf://org/name[@revision][/file],
+a page of the Hub, or an https://, s3://, gs:// or az:// address.
 Exit status: 0 fine, 1 misfit or difference, 2 trouble.
 
 Examples:
@@ -182,7 +183,7 @@ impl From<Generate> for GenerateArgs {
 
 #[derive(Args)]
 pub struct Source {
-    /// A checkpoint, a shard index, a model's folder, or hf://org/name[@revision][/file]
+    /// A checkpoint, a shard index or a model's folder: a path, or an hf://, https://, s3://, gs:// or az:// address
     source: PathBuf,
     /// Keep one branch of a nested checkpoint, such as state_dict or state.ema
     #[arg(long, value_name = "KEY", help_heading = "Rules")]

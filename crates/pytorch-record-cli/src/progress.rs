@@ -29,7 +29,7 @@ impl Progress {
         let (bar, start) = (self.0.clone(), OnceLock::new());
         args.with_progress(move |done, total| {
             if start.get_or_init(Instant::now).elapsed() > DELAY {
-                if bar.length().is_none() {
+                if bar.length() != Some(total) {
                     bar.set_length(total);
                 }
                 bar.set_position(done);

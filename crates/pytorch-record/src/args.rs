@@ -47,8 +47,9 @@ pub(crate) enum RuleSource {
 
 /// Sources and options.
 impl LoadArgs {
-    /// A file, a shard index or a folder; or, with the `hub` feature,
-    /// `hf://org/name[@revision][/file]`.
+    /// A file, a shard index or a folder. With the `hub` feature it may be
+    /// `hf://org/name[@revision][/file]`, a page of the Hub or any `https://` file, and with
+    /// `object-store` a file or folder at `s3://`, `gs://` or `az://`.
     pub fn new(source: impl AsRef<Path>) -> Self {
         Self::at(Location::Path(source.as_ref().into()))
     }
@@ -145,7 +146,8 @@ impl LoadArgs {
     }
 
     /// Reports the work done and the total while loading into a model, saving, comparing or
-    /// summarizing. It may be called from any thread. Returning `Break` ends that work with
+    /// summarizing, and while downloading, for which the library otherwise draws a bar on a terminal.
+    /// It may be called from any thread. Returning `Break` ends that work with
     /// [`ErrorKind::Interrupted`](crate::ErrorKind::Interrupted).
     pub fn with_progress(
         mut self,

@@ -20,7 +20,8 @@
 //! | `burn` | `Record::load_into`, `Record::check`, `Record::save_from` and `PyTorchFileRecorder::save` |
 //! | `candle` | `Record::candle_model`, `Record::candle_tensors`, `Record::load_varmap` and `Record::save_from_varmap` |
 //! | `cuda` | the same, with Candle's CUDA devices and the fastest way onto them |
-//! | `hub` | `hf://org/name` sources |
+//! | `hub` | `hf://org/name` and `https://` sources |
+//! | `object-store` | those, and `s3://`, `gs://` and `az://` |
 //!
 //! When a port computes the wrong numbers, [`Printer`] shows any tensor and [`Trace`] finds the
 //! first layer that differs from PyTorch.

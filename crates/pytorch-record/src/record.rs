@@ -52,7 +52,7 @@ impl Record {
         crate::burn::load(&self.0, module, None)
     }
 
-    /// Checks the record against a Burn module, without loading it.
+    /// Checks the record against a Burn module, without loading or downloading it.
     #[cfg(feature = "burn")]
     pub fn check<M: Module>(&self, module: &M) -> Report {
         crate::burn::check(&self.0, module)
@@ -171,8 +171,8 @@ impl Record {
         self.0.value(path)
     }
 
-    /// The path of a file beside the weights, such as `config.json`. For a Hub source it is
-    /// downloaded from the same commit.
+    /// The path of a file beside the weights, such as `config.json`. For a source on a server it is
+    /// downloaded, and for the Hub from the same commit.
     pub fn file(&self, name: &str) -> Result<PathBuf> {
         let folder = self
             .0

@@ -65,7 +65,7 @@ impl PyTorchFileRecorder {
         crate::burn::save(None, module, &args.into())
     }
 
-    /// The path of a file in a model's folder or Hub repository, without opening or downloading its
+    /// The path of a file in a model's folder, here or on a server, without opening or downloading its
     /// weights. Use it where the rules depend on `config.json`; [`Record::file`] does the same for
     /// a source that is open.
     pub fn file(folder: impl AsRef<Path>, name: &str) -> Result<PathBuf> {

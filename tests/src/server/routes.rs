@@ -32,6 +32,9 @@ impl State {
         if let Some((_, revision)) = path.split_once("/revision/") {
             return self.listing(revision);
         }
+        if path.starts_with("/api/") && path.contains("/tree/") {
+            return self.tree(newest);
+        }
         let Some((place, file)) = path.split_once("/resolve/") else {
             return Reply::error(404, "");
         };
@@ -69,6 +72,14 @@ impl State {
             .collect();
         let listing = json!({"id": "org/name", "sha": commit_id(number), "siblings": siblings});
         Reply::ok(listing.to_string().into_bytes())
+    }
+
+    /// For huggingface_hub.
+    fn tree(&self, commit: usize) -> Reply {
+        let entry = |(name, file): (&String, &File)| json!({"type": "file", "path": name, "size": file.content.len(), "oid": file.hash});
+        Reply::ok(
+            serde_json::to_vec(&Vec::from_iter(self.commits[commit].iter().map(entry))).unwrap(),
+        )
     }
 
     fn announcement(

@@ -1,5 +1,5 @@
 //! A table of keys against what a target wants. The result is a [`Plan`]: typed data that a report
-//! renders and a load runs. Nothing here names a framework, and only `unused` looks at values.
+//! renders and a load runs. Nothing here names a framework, and only the search for copies looks at values.
 
 mod binding;
 mod copies;
