@@ -99,6 +99,11 @@ impl GenerateArgs {
 /// If the model cannot be read, has operations that cannot be ported, or does not fit the weights,
 /// or if a file would be overwritten. Nothing has then been written.
 pub fn generate(args: &GenerateArgs) -> Result<Generated> {
+    if args.model.to_string_lossy().contains("://") {
+        error::bail!(
+            "the model to port must be a file on this machine; only its weights may be on a server"
+        );
+    }
     let package = match Archive::open(&args.model) {
         Some(archive) => port::package(archive, args)?,
         None => skeleton::package(args)?,

@@ -269,3 +269,22 @@ fn a_command_installed_from_git_names_its_commit() {
         &["git = \"https://example.org/record\", rev = \"0123abcd\""],
     );
 }
+
+#[cfg(feature = "hub")]
+#[test]
+fn weights_on_a_server_are_sampled_and_their_signature_is_left_out() {
+    use pytorch_record_tests::server::{Server, TOKEN, bytes_sent};
+    let bench = Bench::new();
+    let mut weights = fs::read(bench.path("tiny_gpt_renamed.safetensors")).unwrap();
+    weights.resize(4 << 20, 0);
+    let server = Server::start([("model.safetensors", weights)]);
+    let address = server.web_address("model.safetensors");
+    let run = bench.generate(&format!("tiny_gpt.pt2 --weights {address}?sig={TOKEN}"));
+    // Only equal values allow the checkpoint's pooler to go unused.
+    run.expect(0, &["lacks the address's login and query"]);
+    assert_mentions(
+        &bench.source("src/lib.rs"),
+        &[&format!("\"{address}\";"), "pooler"],
+    );
+    assert!(bytes_sent(&server.take_requests()) < 200_000);
+}

@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use super::address::Address;
 use super::hashes::{Commit, FileHash};
+use super::repository::Contents;
 use super::settings::Settings;
 use crate::error::{Error, Result, error};
 use crate::format::folder::check_name;
@@ -34,11 +35,6 @@ pub enum Failure {
     /// The repository is gated, private or unknown.
     Denied(Error),
     Final(Error),
-}
-
-pub struct Listing {
-    pub commit: Commit,
-    pub names: Vec<String>,
 }
 
 /// What the Hub says of a file before it is downloaded.
@@ -82,7 +78,7 @@ impl Client {
     }
 
     /// The commit that the address's revision stands for now, and its files.
-    pub fn listing(&self) -> Result<Listing, Failure> {
+    pub fn listing(&self) -> Result<Contents, Failure> {
         let Address {
             kind, id, revision, ..
         } = &self.address;
@@ -105,7 +101,8 @@ impl Client {
             return Err(not_the_hub());
         }
         let names = info.siblings.into_iter().map(|file| file.rfilename);
-        Ok(Listing {
+        Ok(Contents {
+            is_listed: true,
             commit,
             names: names.filter(|name| check_name(name).is_ok()).collect(),
         })
