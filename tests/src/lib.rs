@@ -19,6 +19,7 @@ use pytorch_record::{DType, Error, LoadArgs, PyTorchFileRecorder, Record, Record
 #[doc = include_str!("../../docs/saving.md")]
 #[doc = include_str!("../../docs/debugging.md")]
 #[doc = include_str!("../../docs/formats.md")]
+#[doc = include_str!("../../docs/remote.md")]
 struct Manual;
 
 pub fn fixture(path: &str) -> PathBuf {
