@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import collections
 import enum
+import gzip
 import io
 import os
 import pickle
@@ -22,6 +23,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from repeatable import start_over
 from safetensors.torch import load_file, save_file
 from support import load, prefixed, small_net, write_cases, write_json
 from torch import nn
@@ -291,7 +293,9 @@ def wrapped(name: str) -> Made:
             for member, data in members.items():
                 archive.writestr(zipfile.ZipInfo(member), data, zipfile.ZIP_DEFLATED)
     else:
-        write_tar(name, members, "w:gz" if name.endswith(".nemo") else "w")
+        write_tar(name, members, "w")
+        if name.endswith(".nemo"):
+            Path(name).write_bytes(gzip.compress(Path(name).read_bytes(), mtime=0))
     return name, tensors
 
 
@@ -329,6 +333,7 @@ def oldest_tar() -> Made:
 
 def save_share(rank: int, rendezvous: str, tensors: dict[str, torch.Tensor]) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    start_over(rank)
     dist.init_process_group("gloo", f"file://{rendezvous}", world_size=3, rank=rank)
     mesh = init_device_mesh("cpu", (3,))
     shares = {key: distribute_tensor(tensor, mesh, [Shard(int(key == "columns"))]) for key, tensor in tensors.items()}

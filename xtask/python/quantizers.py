@@ -19,6 +19,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from gptqmodel import QuantizeConfig
 from gptqmodel.nn_modules.qlinear.torch import TorchLinear
 from gptqmodel.utils import model as gptq_tools
+from repeatable import sort_metadata
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torchao import quantization as ao
@@ -48,6 +49,7 @@ class Packed:
         if metadata:
             metadata["tensor_names"] = json.dumps(list(metadata))
         save_file({key: value.contiguous() for key, value in tensors.items()}, folder / "model.safetensors", metadata)
+        sort_metadata(folder / "model.safetensors")
         if self.config:
             (folder / "config.json").write_text(json.dumps({"quantization_config": self.config}) + "\n")
 

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
 
@@ -21,7 +22,18 @@ from support import fresh_folder, scrambled
 from torch import Tensor, distributed, nn
 from torch.distributed import checkpoint
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, init_device_mesh, parallel
+from torch.distributed.tensor import DeviceMesh, DTensor, init_device_mesh, parallel
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+
+def save_with_fixed_hash(kind: Any) -> None:
+    """It is saved with its hash, which Python takes from memory addresses."""
+    state_of = kind.__getstate__
+    kind.__getstate__ = lambda self: state_of(self) | {"_hash": 1 << 62}
+
+
+save_with_fixed_hash(DeviceMesh)
+save_with_fixed_hash(DTensorSpec)
 
 
 class Small(nn.Module):

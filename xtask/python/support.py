@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import repeatable
 import torch
 from torch import nn
 
@@ -29,7 +30,7 @@ def fresh_folder(name: str) -> Iterator[None]:
     folder = FIXTURES / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    torch.manual_seed(zlib.crc32(name.encode()))
+    repeatable.start_over(zlib.crc32(name.encode()))
     with contextlib.chdir(folder):
         yield
     for path in folder.rglob("*"):

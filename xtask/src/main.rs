@@ -42,6 +42,15 @@ const FIXTURE_GROUPS: [&str; 15] = [
     "ports",
 ];
 
+/// The order of Python's sets, and sums whose order depends on the processor and its cores.
+const REPEATABLE: [(&str, &str); 5] = [
+    ("PYTHONHASHSEED", "0"),
+    ("OMP_NUM_THREADS", "1"),
+    ("ATEN_CPU_CAPABILITY", "avx2"),
+    ("ONEDNN_MAX_CPU_ISA", "AVX2"),
+    ("MKL_CBWR", "COMPATIBLE"),
+];
+
 type Result<T = ()> = std::result::Result<T, String>;
 
 fn main() -> ExitCode {
@@ -96,6 +105,7 @@ fn gen_fixtures(groups: &[&str]) -> Result {
         }?;
         println!("writing {group}");
         run(Command::new(python)
+            .envs(REPEATABLE)
             .args(["-B", "-W", "ignore"])
             .arg(root().join(format!("xtask/python/{group}.py"))))?;
     }

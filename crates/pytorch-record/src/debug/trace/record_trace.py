@@ -221,7 +221,8 @@ def _register_containers(value: Any) -> None:
     from torch.utils import _pytree as pytree
 
     kind = type(value)
-    name = f"{kind.__module__}.{kind.__qualname__}@{id(kind)}"
+    # A notebook may define a class twice, and each needs a name of its own.
+    name = f"{kind.__module__}.{kind.__qualname__}@{len(pytree.SUPPORTED_SERIALIZED_TYPES)}"
     if kind not in pytree.SUPPORTED_NODES and dataclasses.is_dataclass(kind):
         torch.export.register_dataclass(kind, serialized_type_name=name)
     elif kind not in pytree.SUPPORTED_SERIALIZED_TYPES and isinstance(value, tuple) and hasattr(kind, "_fields"):
