@@ -5,6 +5,7 @@
 
 use std::env;
 use std::error::Error as _;
+use std::ffi::OsString;
 use std::str::FromStr;
 
 use object_store::aws::AmazonS3Builder;
@@ -12,6 +13,7 @@ use object_store::azure::MicrosoftAzureBuilder;
 use object_store::client::{HttpError, HttpErrorKind};
 use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::{ClientOptions, ObjectStore, RetryConfig, RetryError};
+use reqwest::Url;
 
 use crate::error::{Error, Result, bail, error};
 use crate::format::remote::runtime::{TIMEOUT_VARIABLE, timeout};
@@ -42,7 +44,7 @@ pub fn advice(scheme: &str) -> &'static str {
 /// The builders have these methods by name only.
 macro_rules! build {
     ($builder:ident, $prefix:literal, $address:expr) => {{
-        let settings = Settings::with_prefix($prefix)?;
+        let settings = Settings::with_prefix($prefix);
         let retry = RetryConfig {
             max_retries: RETRIES,
             ..RetryConfig::default()
@@ -51,7 +53,7 @@ macro_rules! build {
             .with_url($address)
             .with_retry(retry)
             .with_client_options(settings.client_options());
-        for (key, value) in settings.parsed() {
+        for (key, value) in settings.known()? {
             builder = builder.with_config(key, value);
         }
         builder
@@ -139,49 +141,24 @@ pub fn is_refusal(cause: &object_store::Error) -> bool {
 struct Settings(Vec<(String, String)>);
 
 impl Settings {
-    fn with_prefix(prefix: &str) -> Result<Self> {
-        let mut settings = Vec::new();
-        for (name, value) in env::vars_os() {
-            let Some((name, value)) = name
-                .to_str()
-                .zip(value.to_str())
-                .filter(|(name, _)| name.starts_with(prefix))
-            else {
-                continue;
-            };
-            // The client panics where it cannot make a header or an address of one.
-            let is_one_word = [
-                "KEY_ID",
-                "TOKEN",
-                "REGION",
-                "ENDPOINT",
-                "URL",
-                "URL_S3",
-                "ACCOUNT_NAME",
-            ]
-            .iter()
-            .any(|end| name.ends_with(end));
-            if is_one_word
-                && !value
-                    .trim()
-                    .bytes()
-                    .all(|byte| byte.is_ascii_graphic() && !b"\"'<>".contains(&byte))
-            {
-                bail!(
-                    Usage,
-                    "{name} holds a space, a quote or another character that it cannot have"
-                );
-            }
-            settings.push((name.to_ascii_lowercase(), value.trim().to_owned()));
-        }
-        Ok(Self(settings))
+    fn with_prefix(prefix: &str) -> Self {
+        let own = |(name, value): (OsString, OsString)| {
+            let name = name.to_str().filter(|name| name.starts_with(prefix))?;
+            Some((name.to_ascii_lowercase(), value.to_str()?.trim().to_owned()))
+        };
+        Self(env::vars_os().filter_map(own).collect())
     }
 
     /// Those that the builder knows.
-    fn parsed<Key: FromStr>(&self) -> impl Iterator<Item = (Key, &str)> {
-        self.0
-            .iter()
-            .filter_map(|(name, value)| Some((name.parse().ok()?, value.as_str())))
+    fn known<Key: FromStr>(&self) -> Result<Vec<(Key, &str)>> {
+        let mut known = Vec::new();
+        for (name, value) in &self.0 {
+            if let Ok(key) = name.parse() {
+                check_setting(name, value)?;
+                known.push((key, value.as_str()));
+            }
+        }
+        Ok(known)
     }
 
     fn client_options(&self) -> ClientOptions {
@@ -196,6 +173,36 @@ impl Settings {
             .with_connect_timeout(silence)
             .with_read_timeout(silence)
     }
+}
+
+/// The client panics where it cannot make a header or an address of one.
+fn check_setting(name: &str, value: &str) -> Result<()> {
+    let ends_in = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    let is_address = ends_in(&[
+        "_endpoint",
+        "_endpoint_url",
+        "_endpoint_url_s3",
+        "_base_url",
+    ]);
+    let is_one_word = is_address || ends_in(&["_key_id", "_token", "_region", "_account_name"]);
+    let name = name.to_ascii_uppercase();
+    if is_one_word
+        && !value
+            .bytes()
+            .all(|byte| byte.is_ascii_graphic() && !b"\"'<>".contains(&byte))
+    {
+        bail!(
+            Usage,
+            "{name} holds a space, a quote or another character that it cannot have"
+        );
+    }
+    if is_address && !Url::parse(value).is_ok_and(|url| ["http", "https"].contains(&url.scheme())) {
+        bail!(
+            Usage,
+            "{name} is no address such as https://storage.example.com:9000"
+        );
+    }
+    Ok(())
 }
 
 fn find<T: std::error::Error + 'static>(cause: &object_store::Error) -> Option<&T> {
