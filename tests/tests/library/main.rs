@@ -17,6 +17,7 @@ mod folders;
 mod formats;
 mod fp8;
 mod generated;
+mod hub;
 mod namesakes;
 mod planted_faults;
 mod printer;
