@@ -47,6 +47,10 @@ pub enum Fault {
     /// A range is served from a byte later.
     ShiftsRanges,
     WithoutEtag,
+    /// Each answer has an ETag of its own.
+    ManyEtags,
+    /// Answers take a while, and a request beyond two at a time gets 429.
+    Busy,
 }
 
 #[derive(Default)]
@@ -55,6 +59,8 @@ pub struct State {
     /// Which of the coming requests for bytes it strikes.
     struck: std::ops::Range<usize>,
     requests_for_bytes: usize,
+    /// When the answers that keep it busy end.
+    busy_until: Vec<std::time::Instant>,
     /// The last is the newest, which every branch names.
     commits: Vec<BTreeMap<String, File>>,
     /// Storage refuses an address with an older one.

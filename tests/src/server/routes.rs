@@ -1,7 +1,7 @@
 //! What the stand-in answers.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -134,6 +134,17 @@ impl State {
             Fault::CutHalfway => {
                 reply.part.end -= reply.part.len() / 2;
                 reply.hangs_up = true;
+            }
+            Fault::ManyEtags => {
+                reply = reply.with("ETag", format!("\"{}\"", self.requests_for_bytes))
+            }
+            Fault::Busy => {
+                self.busy_until.retain(|&end| end > Instant::now());
+                if self.busy_until.len() >= 2 {
+                    return Reply::error(429, "");
+                }
+                reply.pause = Duration::from_millis(200);
+                self.busy_until.push(Instant::now() + reply.pause);
             }
             Fault::Stalls => reply.pause = Duration::from_secs(600),
             Fault::Slow => reply.pause = Duration::from_millis(500),

@@ -164,6 +164,9 @@ fn a_download_is_verified_whatever_the_server_does() {
         );
     }
     let hub = start();
+    hub.fail(Fault::ManyEtags);
+    hub.inspect("org/name").expect(0, &[" 0 to 1.049e6"]);
+    let hub = start();
     hub.fail(Fault::WrongBytes);
     hub.inspect("org/name").expect(2, &["announced hash"]);
     assert!(!SHARDS.iter().any(|name| is_cached(&hub, name)));

@@ -89,12 +89,12 @@ fn open_path(path: &Path) -> Result<Checkpoint> {
     }
     let looks_like_a_repository = path.is_relative()
         && path.components().count() == 2
-        && !names::has_weight_extension(&path.to_string_lossy());
+        && !names::has_weight_extension(&remote::shown(path));
     if looks_like_a_repository && !parent_folder(path).exists() {
         bail!(
             Io,
             "no such file or folder; for a model on the Hugging Face Hub, write hf://{}",
-            path.display()
+            remote::shown(path)
         );
     }
     let name = path.file_name().unwrap_or_default().to_string_lossy();

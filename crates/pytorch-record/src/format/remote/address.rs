@@ -11,7 +11,11 @@ pub struct Address<'a> {
 
 impl<'a> Address<'a> {
     pub fn of(path: &'a Path) -> Option<Self> {
-        let (scheme, rest) = path.to_str()?.trim().split_once("://")?;
+        let (scheme, rest) = path
+            .to_str()?
+            .trim()
+            .trim_matches(['"', '\''])
+            .split_once("://")?;
         // One letter is a drive.
         let is_scheme = scheme.len() > 1 && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric());
         is_scheme.then_some(Self { scheme, rest })
@@ -41,6 +45,10 @@ pub fn shown(source: &Path) -> String {
             let place = address.after_login().split(['?', '#']).next();
             format!("{}://{}", address.scheme, place.unwrap_or_default())
         }
-        None => source.display().to_string(),
+        // It may be an address that lacks its scheme.
+        None => match source.to_string_lossy().split_once('?') {
+            Some((place, query)) if query.contains('=') && !source.exists() => place.into(),
+            _ => source.display().to_string(),
+        },
     }
 }

@@ -1,7 +1,7 @@
 //! `https://` sources: a file on any server, and its neighbours.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 
 use foldhash::HashMap;
 use percent_encoding::percent_decode_str;
@@ -38,6 +38,7 @@ struct Found {
     /// After redirects.
     place: Url,
     version: Version,
+    ranges: Ranges,
     head: Vec<u8>,
 }
 
@@ -94,8 +95,8 @@ impl WebFolder {
     fn answer(&self, name: &str) -> Result<Answer> {
         let attempts = match &*lock(&self.answers) {
             answers if let Some(known) = answers.get(name) => return Ok(known.clone()),
-            answers if answers.is_empty() => Attempts::first_contact(),
-            _ => Attempts::default(),
+            answers if answers.is_empty() => Attempts::with_silences(1),
+            _ => Attempts::new(),
         };
         let request = Request::get(self.url_of(name), Some(0..EDGE_BYTES));
         let answer = match self.http.exchange(&request, attempts, |response| {
@@ -120,7 +121,9 @@ impl WebFolder {
 
     /// One response is one version, also where nothing tells versions apart.
     fn download_at_once(&self, name: &str, len: Option<u64>) -> Result<Blob> {
-        log::warn!(target: "pytorch_record::open", "the server gives no size, or neither ETag nor time, to tell the file's versions apart, so all of it is downloaded to a temporary file");
+        warn_of_download(
+            "the server gives no size, or neither ETag nor time, to tell the file's versions apart",
+        );
         let read = |mut response: Response| async move {
             Version::of(&response)?;
             let meter = Meter::for_download(self.progress.as_ref(), len.unwrap_or(0));
@@ -134,7 +137,7 @@ impl WebFolder {
         };
         let request = Request::get(self.url_of(name), None);
         self.http
-            .exchange(&request, Attempts::default(), read)
+            .exchange(&request, Attempts::new(), read)
             .map_err(worded)
     }
 }
@@ -164,6 +167,7 @@ impl Folder for WebFolder {
             place,
             version,
             head,
+            ..
         } = &*found;
         match version.len {
             len if len == Some(head.len() as u64) || found.is_web_page() => {
@@ -171,7 +175,7 @@ impl Folder for WebFolder {
             }
             Some(len) if version.stamp.is_some() => {
                 let file = HttpFile::new(self.http.clone(), self.url_of(name), place.clone(), len);
-                let origin = WebFile(file.pinned_to(version.clone()));
+                let origin = WebFile(file.known_as(version.clone(), found.ranges));
                 let name = if name == self.own_name() { "" } else { name };
                 let file = RemoteFile::new(name, len, origin, self.progress.clone())?;
                 file.keep_head(head.clone());
@@ -201,6 +205,10 @@ impl Folder for WebFolder {
         )
     }
 
+    fn is_whole(&self) -> bool {
+        false
+    }
+
     fn is_remote(&self) -> bool {
         true
     }
@@ -219,9 +227,15 @@ impl Found {
         if is_whole_file && (head.len() as u64) < EDGE_BYTES {
             version.len = Some(head.len() as u64);
         }
+        let ranges = if is_whole_file {
+            Ranges::Ignored
+        } else {
+            Ranges::Served
+        };
         Ok(Self {
             place,
             version,
+            ranges,
             head,
         })
     }
@@ -234,6 +248,7 @@ impl Found {
         Self {
             place,
             version,
+            ranges: Ranges::Served,
             head: Vec::new(),
         }
     }
@@ -257,7 +272,7 @@ impl Origin for WebFile {
     }
 
     fn download(&self, meter: &Meter) -> Result<Blob> {
-        log::warn!(target: "pytorch_record::open", "the server sends no parts of a file, so all of it is downloaded to a temporary file");
+        warn_of_download("the server sends no parts of a file");
         let spool = Spool::new()?;
         let sink = &mut |position, bytes: &[u8]| {
             spool.write_at(position, bytes)?;
@@ -266,6 +281,12 @@ impl Origin for WebFile {
         self.0.receive_all(sink).map_err(worded)?;
         Ok(spool.range(0, self.0.len))
     }
+}
+
+/// Once, however many shards there are.
+fn warn_of_download(reason: &str) {
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| log::warn!(target: "pytorch_record::open", "{reason}, so all of it is downloaded to a temporary file"));
 }
 
 pub fn decoded(path: &str) -> String {

@@ -189,6 +189,10 @@ impl Folder for BucketFolder {
             .map_or(Presence::Absent, |_| Presence::AtHand))
     }
 
+    fn is_whole(&self) -> bool {
+        self.listing().is_ok()
+    }
+
     fn is_remote(&self) -> bool {
         true
     }

@@ -18,7 +18,7 @@ use reqwest::Url;
 use crate::error::{Error, Result, bail, error};
 use crate::format::remote::runtime::{TIMEOUT_VARIABLE, timeout};
 
-const RETRIES: usize = 5;
+const RETRIES: usize = 8;
 
 pub struct Store {
     pub client: Box<dyn ObjectStore>,
@@ -125,7 +125,7 @@ impl Store {
             }
             (None, None) => error!(
                 Network,
-                "no credentials were had, or the answer is not an object store's; check the endpoint, or {advice}"
+                "the answer is not an object store's, such as a whole file for a range, or no credentials were found; check the endpoint, or {advice}"
             ),
         }
     }

@@ -1,6 +1,7 @@
 //! Ranges of one version of a file. A transfer that is cut goes on where it stopped.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use reqwest::header::{CONTENT_ENCODING, CONTENT_RANGE, ETAG, LAST_MODIFIED};
@@ -23,6 +24,7 @@ pub struct HttpFile {
     pub len: u64,
     /// As the first response gave it.
     version: OnceLock<Version>,
+    ignores_ranges: AtomicBool,
 }
 
 /// What a response tells of the whole file.
@@ -53,14 +55,39 @@ impl HttpFile {
             url,
             len,
             version: OnceLock::new(),
+            ignores_ranges: false.into(),
         }
     }
 
-    pub fn pinned_to(self, version: Version) -> Self {
+    /// For a file that has answered a request already.
+    pub fn known_as(self, version: Version, ranges: Ranges) -> Self {
         Self {
             version: version.into(),
+            ignores_ranges: (ranges == Ranges::Ignored).into(),
             ..self
         }
+    }
+
+    /// For a caller who checks a hash. The nodes of a mirror may each have their own ETag.
+    pub fn of_any_stamp(&self) -> Self {
+        let file = Self::new(
+            self.http.clone(),
+            self.url.clone(),
+            lock(&self.place).clone(),
+            self.len,
+        );
+        let ranges = if self.ignores_ranges.load(Relaxed) {
+            Ranges::Ignored
+        } else {
+            Ranges::Served
+        };
+        file.known_as(
+            Version {
+                len: Some(self.len),
+                stamp: None,
+            },
+            ranges,
+        )
     }
 
     pub fn fetch(&self, start: u64, out: &mut [u8]) -> Result<Ranges, Trouble> {
@@ -89,26 +116,31 @@ impl HttpFile {
     }
 
     fn run(&self, mut transfer: Transfer<'_>) -> Result<Ranges, Trouble> {
-        let mut attempts = Attempts::default();
+        let mut attempts = Attempts::new();
         while !transfer.range.is_empty() {
             let start = transfer.range.start;
-            match block_on(self.attempt(&mut transfer))? {
+            match block_on(self.http.pace.run(self.attempt(&mut transfer)))? {
                 Ok(Ranges::Ignored) => return Ok(Ranges::Ignored),
                 Ok(Ranges::Served) => {}
                 Err(Trouble::Cut | Trouble::TimedOut) if transfer.range.start > start => {
-                    attempts = Attempts::default();
+                    attempts = Attempts::new();
                 }
-                Err(trouble) => attempts.pause_after(trouble)?,
+                Err(trouble) => attempts.pause_after(trouble, &self.http.pace)?,
             }
         }
         Ok(Ranges::Served)
     }
 
     async fn attempt(&self, transfer: &mut Transfer<'_>) -> Result<Ranges, Trouble> {
-        let _connection = self.http.connections.acquire().await;
         let Transfer { range, sink, .. } = transfer;
         sink(range.start, &[])?;
+        if self.ignores_ranges.load(Relaxed) && range.start > transfer.most_skipped {
+            return Ok(Ranges::Ignored);
+        }
         let mut response = self.request(range).await?;
+        if response.status() == StatusCode::OK && *range != (0..self.len) {
+            self.ignores_ranges.store(true, Relaxed);
+        }
         let mut position = self.check(&response)?;
         match range.start.checked_sub(position) {
             None => return Err(Trouble::Nonsense),

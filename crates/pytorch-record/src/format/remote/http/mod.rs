@@ -1,38 +1,31 @@
 //! HTTP for the Hub and the web: redirects, retries, and who gets the token.
 
 mod file;
+mod pace;
 
 use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
 pub use file::{HttpFile, Version};
+pub use pace::Attempts;
+use pace::Pace;
 use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE, RETRY_AFTER};
 use reqwest::{Method, Response, StatusCode, Url, redirect};
-use tokio::sync::Semaphore;
 use tokio::time::error::Elapsed;
 use tokio::time::timeout;
 
 use super::runtime::block_on;
 use crate::error::{Error, Result, error};
-use crate::io::remote::CONNECTIONS;
 
 const MOST_REDIRECTS: usize = 10;
-/// Before each further attempt.
-const PAUSES: [Duration; 3] = [
-    Duration::from_millis(200),
-    Duration::from_millis(800),
-    Duration::from_millis(2000),
-];
-/// A server that asks for a longer pause is not waited for.
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Http {
     client: reqwest::Client,
     token: Option<Token>,
     /// How long a server may send nothing.
     silence: Duration,
-    connections: Semaphore,
+    pace: Pace,
 }
 
 pub struct Token {
@@ -75,14 +68,6 @@ pub struct Refusal {
     pause: Option<Duration>,
 }
 
-/// The attempts at one thing.
-#[derive(Default)]
-pub struct Attempts {
-    failed: usize,
-    /// Until a server has answered, waiting for it again would only delay the error, or the cache.
-    is_first_contact: bool,
-}
-
 impl Http {
     pub fn new(token: Option<Token>, silence: Duration) -> Result<Self> {
         let builder = reqwest::Client::builder()
@@ -101,7 +86,7 @@ impl Http {
             client,
             token,
             silence,
-            connections: Semaphore::new(CONNECTIONS),
+            pace: Pace::new(),
         })
     }
 
@@ -114,16 +99,18 @@ impl Http {
     ) -> Result<T, Trouble> {
         loop {
             let attempt = async { read(self.send(request.clone()).await?).await };
-            match block_on(attempt)? {
+            match block_on(self.pace.run(attempt))? {
                 Ok(answer) => return Ok(answer),
-                Err(trouble) => attempts.pause_after(trouble)?,
+                Err(trouble) => attempts.pause_after(trouble, &self.pace)?,
             }
         }
     }
 
     /// The next part of a body.
     pub async fn chunk(&self, response: &mut Response) -> Result<Option<Bytes>, Trouble> {
-        Ok(timeout(self.silence, response.chunk()).await??)
+        let chunk = timeout(self.silence, response.chunk()).await??;
+        self.pace.note_arrival();
+        Ok(chunk)
     }
 
     /// Up to `limit` bytes of a body.
@@ -217,32 +204,9 @@ impl Refusal {
     }
 }
 
-impl Attempts {
-    pub fn first_contact() -> Self {
-        Self {
-            is_first_contact: true,
-            ..Self::default()
-        }
-    }
-
-    /// Gives the trouble back unless another attempt is worth making.
-    pub fn pause_after(&mut self, trouble: Trouble) -> Result<(), Trouble> {
-        let asked = match &trouble {
-            Trouble::Cut => None,
-            Trouble::NoConnection(_) | Trouble::TimedOut if !self.is_first_contact => None,
-            Trouble::Refused(refusal) if refusal.is_transient() => refusal.pause,
-            _ => return Err(trouble),
-        };
-        let pause = PAUSES
-            .get(self.failed)
-            .map(|&own| own.max(asked.unwrap_or_default()));
-        std::thread::sleep(
-            pause
-                .filter(|&pause| pause <= LONGEST_PAUSE)
-                .ok_or(trouble)?,
-        );
-        self.failed += 1;
-        Ok(())
+impl Trouble {
+    fn is_busy(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if [429, 503].contains(&refusal.status.as_u16()))
     }
 }
 

@@ -46,7 +46,9 @@ pub struct Address {
 
 impl Address {
     pub fn parse(text: &str) -> Result<Self> {
-        match Self::matching(&ADDRESS, text) {
+        // Such as a pasted `?download=true`.
+        let without_query = text.split_once('?').map_or(text, |(place, _)| place);
+        match Self::matching(&ADDRESS, without_query) {
             Some(address) => Ok(address),
             None => bail!(
                 Usage,

@@ -91,7 +91,7 @@ impl Client {
         let read = |response| self.http.body(response, limits::TEXT_FILE);
         let body = self.http.exchange(
             &self.question(Method::GET, url),
-            Attempts::first_contact(),
+            Attempts::with_silences(0),
             read,
         );
         let body = body.map_err(|trouble| self.failure(trouble))?;
@@ -116,7 +116,7 @@ impl Client {
         };
         let response = self
             .http
-            .exchange(&request, Attempts::default(), async |response| Ok(response));
+            .exchange(&request, Attempts::new(), async |response| Ok(response));
         let response = response.map_err(|trouble| self.failure(trouble))?;
         let place = match announces_large_file(&response) {
             true => http::redirect_target(response.url(), &response)

@@ -2,7 +2,7 @@
 //!
 //! A revision is resolved to a commit once. Every file then comes from that commit, and enters the
 //! cache only if it has the hash that was announced for it. A large file that is not cached is read
-//! by range, until a load wants most of its source.
+//! by range, until a load wants a large part of its source.
 
 mod address;
 mod cache;
@@ -42,7 +42,7 @@ pub fn with_repository<T>(
     if settings.is_offline {
         return from_cache(error!(
             Hub,
-            "not in the cache, and HF_HUB_OFFLINE forbids downloads; unset it once"
+            "not in the cache, and HF_HUB_OFFLINE forbids downloads; unset it once, and fetch all of it with `pytorch-record inspect SOURCE --stats` and no rules"
         ));
     }
     let has_token = settings.token.is_some();

@@ -146,6 +146,7 @@ impl Repository {
         if is_linked || self.cache.holds_blob(hash) {
             meter.add(file.len)?;
         } else {
+            let file = &file.of_any_stamp();
             let downloaded = Download { file, hash, meter }.run(&self.cache.partial(hash)?);
             downloaded.map_err(|trouble| self.worded(trouble))?;
             self.cache.admit(hash)?;
