@@ -68,10 +68,7 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
                 Printer::new().with_output(Output::stdout()),
                 Printer::with_limit,
             );
-            record
-                .tensors_matching(&key_regex)?
-                .iter()
-                .try_for_each(|tensor| printer.print(tensor))?;
+            printer.print_all(&record.tensors_matching(&key_regex)?)?;
         }
         Command::Convert {
             source,
@@ -100,6 +97,9 @@ fn run(command: Command, matches: &ArgMatches) -> Result<bool> {
         } => {
             let report = PyTorchFileRecorder::load(source.load_args(matches))?
                 .check_against(&PyTorchFileRecorder::load(against)?);
+            if let Some(failure) = report.failure {
+                return Err(failure.into());
+            }
             if let Some(path) = write_rules {
                 report.write_rules_file(path)?;
             }

@@ -264,6 +264,30 @@ fn passing_trouble_is_retried() {
 }
 
 #[test]
+fn a_server_that_takes_few_connections_gets_few() {
+    let server = serve();
+    server.fail(Fault::Busy);
+    assert!(load(server.web_address("model.pt")).unwrap() == weights(0));
+}
+
+#[test]
+fn a_check_that_loses_its_server_says_so_and_suggests_nothing() {
+    let mut tensors = weights(0);
+    tensors.insert("head.weight".into(), tensors["b.weight"].clone());
+    let server = Server::start(files(tensors));
+    let record = open(server.web_address("model.pt"));
+    server.fail(Fault::ErrorPage(403));
+    let report = record.check(&model());
+    assert!(!report.fits() && report.faults.is_empty() && report.suggestions.is_empty());
+    assert_mentions(&report.to_string(), &["access is denied"]);
+    refused(report.write_rules_file("rules.toml"), &["access is denied"]);
+    assert_eq!(
+        record.load_into(model()).unwrap_err().kind(),
+        ErrorKind::Network
+    );
+}
+
+#[test]
 fn lasting_trouble_is_an_error_that_stays() {
     let server = serve();
     for (fault, phrase) in [
@@ -352,6 +376,12 @@ fn a_signature_is_sent_and_never_shown() {
         open(build::shapes([("a", [1])])).save(signed("out.pt")),
         &["on this machine"],
     );
+    for mistyped in [
+        format!("host/model.pt?sig={TOKEN}"),
+        format!("'{}'", signed("absent.pt")),
+    ] {
+        shown += &refused(PyTorchFileRecorder::load(mistyped), &[]);
+    }
     assert!(!shown.contains(TOKEN), "{shown}");
 }
 

@@ -6,7 +6,9 @@ use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use pytorch_record::{Fault, FaultKind, LoadArgs, PyTorchFileRecorder, Record, Report, Tolerances};
+use pytorch_record::{
+    ErrorKind, Fault, FaultKind, LoadArgs, PyTorchFileRecorder, Record, Report, Tolerances,
+};
 pub use rules::Loading;
 
 use crate::GenerateArgs;
@@ -127,7 +129,7 @@ impl Exported {
             .collect();
         let has_guessed = report.rules.len() > given_rules;
         let is_same = (has_traces || has_guessed || !report.fits())
-            && self.has_values_of(&record, &report, graph);
+            && self.has_values_of(&record, &report, graph)?;
         let can_do_without = |key: &String| match needed.get(key) {
             None => true,
             Some(Role::Parameter) => self.fixed.contains(key) && is_same,
@@ -211,10 +213,11 @@ impl Exported {
     fn attempt(&self, args: LoadArgs) -> Result<Attempt> {
         let open = |args| {
             let record = PyTorchFileRecorder::load(args)?;
-            Ok(Attempt {
-                report: record.check_against(&self.record),
-                record,
-            })
+            let report = record.check_against(&self.record);
+            if let Some(failure) = &report.failure {
+                bail!("{failure}");
+            }
+            Ok(Attempt { record, report })
         };
         let plain: Result<_> = open(args.clone());
         let plain = plain?;
@@ -240,13 +243,20 @@ impl Exported {
     }
 
     /// Whether each tensor that the graph reads, and that the record has, holds the archive's values.
-    fn has_values_of(&self, record: &Record, report: &Report, graph: &Graph) -> bool {
+    fn has_values_of(&self, record: &Record, report: &Report, graph: &Graph) -> Result<bool> {
         let exactly = Tolerances {
             relative: Some(0.0),
             absolute: Some(0.0),
         };
-        let Ok(diff) = record.diff_without_download(&self.record, exactly) else {
-            return false;
+        let diff = match record.diff_without_download(&self.record, exactly) {
+            Ok(diff) => diff,
+            Err(error)
+                if [ErrorKind::Hub, ErrorKind::Network, ErrorKind::Damaged]
+                    .contains(&error.kind()) =>
+            {
+                return Err(error.into());
+            }
+            Err(_) => return Ok(false),
         };
         let read: HashSet<_> = graph.state.iter().map(|State { key, .. }| key).collect();
         let compared = diff.differences.iter().filter(|difference| {
@@ -258,7 +268,7 @@ impl Exported {
         });
         let (agreeing, differing): (Vec<_>, Vec<_>) =
             compared.partition(|difference| difference.compared > 0 && difference.outside == 0);
-        differing.is_empty() && 2 * (diff.same + agreeing.len()) > report.filled.len()
+        Ok(differing.is_empty() && 2 * (diff.same + agreeing.len()) > report.filled.len())
     }
 }
 

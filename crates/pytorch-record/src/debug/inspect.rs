@@ -121,6 +121,9 @@ impl Inspection {
         let whole_values = source.plain_value("", usize::MAX, MOST_VALUES);
         let values =
             whole_values.or_else(|_| source.plain_value("", ABRIDGED_ENTRIES, MOST_VALUES));
+        source
+            .check_requests()
+            .map_err(|error| source.error(error))?;
         let values_problem = values.as_ref().err().map(ToString::to_string);
         let mut values = values.ok().and_then(to_json).unwrap_or_default();
         let mut modules = Vec::new();

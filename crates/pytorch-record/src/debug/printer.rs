@@ -98,6 +98,18 @@ impl Printer {
         self.output.write(&page)
     }
 
+    /// [`print`](Self::print) for each of a record's tensors. From a server, their values are fetched
+    /// together.
+    pub fn print_all(&self, tensors: &[RecordTensor<'_>]) -> Result<()> {
+        const FETCHED_TOGETHER: usize = 256;
+        let limit = self.limit.unwrap_or(super::values::DEFAULT_LIMIT);
+        for batch in tensors.chunks(FETCHED_TOGETHER) {
+            super::values::fetch_shown(batch.iter().map(|tensor| &tensor.entry.tensor), limit);
+            batch.iter().try_for_each(|tensor| self.print(tensor))?;
+        }
+        Ok(())
+    }
+
     /// Prints name, shape, dtype and device, without reading any value.
     pub fn print_metadata(&self, tensor: &impl AnyTensor) -> Result<()> {
         self.output

@@ -1,7 +1,7 @@
 //! A tensor's values as nested lists, elided and aligned as torch prints them.
 
 use crate::error::Result;
-use crate::read::{Buffer, Reader, cast};
+use crate::read::{Buffer, Reader, cast, fetch_together};
 use crate::tensor::{DType, Kind, Tensor};
 
 /// Torch's threshold.
@@ -27,6 +27,17 @@ pub fn lines(key: &str, tensor: &Tensor, limit: usize) -> Result<Vec<String>> {
         .lines()
         .map(String::from)
         .collect())
+}
+
+/// Lets many calls of [`lines`] share one round trip to a server.
+pub fn fetch_shown<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, limit: usize) {
+    let remote = tensors.into_iter().filter(|tensor| tensor.is_remote());
+    let shown = remote
+        .flat_map(|tensor| Excerpt::of(tensor, limit))
+        .map(|excerpt| excerpt.shown);
+    fetch_together(&Vec::from_iter(
+        shown.filter(|shown| shown.count() <= MOST_EDGE_ELEMENTS),
+    ));
 }
 
 struct Excerpt {

@@ -16,7 +16,8 @@ pub fn open(file: &Blob) -> Result<Checkpoint> {
 
 /// Also where it is only one rank's part.
 pub fn open_as_it_is(file: &Blob) -> Result<Checkpoint> {
-    open_nested(file, outermost(file))
+    // A change, or a failed request, explains any other error.
+    open_nested(file, outermost(file)).or_else(|error| file.input.check_unchanged().and(Err(error)))
 }
 
 pub fn outermost(file: &Blob) -> Nesting {

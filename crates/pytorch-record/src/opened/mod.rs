@@ -183,6 +183,11 @@ impl Opened {
     /// `twin` is the target's own table, if it is a file.
     pub fn report(&self, target: &Target, plan: &Plan, twin: Option<&Table>) -> Report {
         let fix = suggest::fix(&self.rewriter, target, plan, twin);
+        if let Err(error) = self.check_requests() {
+            let mut report = Report::new(&self.name, &self.rewriter, target, &Plan::default());
+            report.failure = Some(self.error(error).to_string());
+            return report;
+        }
         Report::new(&self.name, &self.rewriter, target, plan).with_fix(&self.rewriter, fix)
     }
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 pub use render::load_page;
 
 use self::page::Render;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bail};
 use crate::key::Key;
 use crate::plan::unused::Reason;
 use crate::plan::{Binding, Choice, Fault, Plan, Step, Target};
@@ -34,6 +34,10 @@ pub struct Report {
     pub unwrapped: Option<String>,
     /// The branch that adds its buffers, where the top-level key selects a copy of its parameters.
     pub completed_from: Option<String>,
+    /// Why the check could not be finished, as when a server stopped answering. All that follows
+    /// is then empty.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
     /// Everything that stands in the way of a load.
     pub faults: Vec<Fault>,
     /// The parameters that have a tensor.
@@ -78,15 +82,18 @@ pub struct Ignored {
 impl Report {
     /// Whether a load would go ahead.
     pub fn fits(&self) -> bool {
-        self.faults.is_empty()
+        self.faults.is_empty() && self.failure.is_none()
     }
 
     /// Writes [`rules_file`](Self::rules_file), whole or not at all.
     ///
     /// # Errors
     ///
-    /// If `path` exists and is not a rules file, or cannot be written.
+    /// If the check failed, or if `path` exists and is not a rules file or cannot be written.
     pub fn write_rules_file(&self, path: impl AsRef<Path>) -> Result<()> {
+        if let Some(failure) = &self.failure {
+            bail!(Network, "{failure}");
+        }
         RulesFile::write(path.as_ref(), &self.rules_file)
     }
 
@@ -120,6 +127,7 @@ impl Report {
             target: target.name.clone(),
             unwrapped: Some(plan.reading.prefix()).filter(|prefix| !prefix.is_empty()),
             completed_from: plan.reading.completed_from.clone(),
+            failure: None,
             faults,
             filled: plan.bound().map(filled).collect(),
             left_alone: plan

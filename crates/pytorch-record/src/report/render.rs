@@ -20,6 +20,10 @@ const FAULT_HEADINGS: [&str; 7] = [
 impl Render for Report {
     fn page(&self) -> Page {
         let mut page = Page::default();
+        if let Some(failure) = &self.failure {
+            page.line(failure);
+            return page;
+        }
         page.line(heading(self));
         // Faults with the same columns share a table, so that none has wide gaps.
         let sides = |fault: &&Fault| [fault.expected.is_some(), fault.found.is_some()];
