@@ -8,6 +8,7 @@ use super::checkpoint::{Checkpoint, Stored, check_tensor_count};
 use super::torch::numpy::{Elements, dtype_of};
 use super::zip::Archive;
 use crate::error::{Result, bail, error};
+use crate::io::remote::{CONNECTIONS, side_by_side};
 use crate::tensor::layout::check_shape;
 use crate::tensor::{DType, Dims, Layout, Tensor};
 
@@ -22,8 +23,13 @@ pub fn is_npz(archive: &Archive) -> bool {
 pub fn open(archive: &Archive) -> Result<Checkpoint> {
     check_tensor_count(archive.names().count())?;
     let mut tensors = Vec::new();
-    for name in archive.names() {
-        if let Some(tensor) = array(archive, &name).map_err(|error| error.within(&name))? {
+    let names: Vec<_> = archive.names().collect();
+    let threads = if archive.is_remote() { CONNECTIONS } else { 1 };
+    let arrays = side_by_side(&names, threads, |name| {
+        array(archive, name).map_err(|error| error.within(name))
+    })?;
+    for (name, array) in names.iter().zip(arrays) {
+        if let Some(tensor) = array {
             tensors.push(Stored {
                 key: name[..name.len() - ENDING.len()].into(),
                 tensor,

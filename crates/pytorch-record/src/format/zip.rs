@@ -108,6 +108,10 @@ impl Archive {
         })
     }
 
+    pub fn is_remote(&self) -> bool {
+        self.data.blob.remote().is_some()
+    }
+
     pub fn holds(&self, name: &str) -> bool {
         self.directory.index_for_name(name).is_some()
     }

@@ -12,16 +12,16 @@ use crate::progress::{self, Meter, Progress};
 use crate::tensor::{Tensor, footprint};
 
 const FILES_AT_ONCE: usize = 8;
-/// Reading this much of a source counts as loading it, so that what a model leaves unused does not
-/// keep it out of the cache.
-const MOST_OF_A_SOURCE: f64 = 0.5;
+/// Reading this much of a source counts as loading it, so that a model beside Adam's two moments is
+/// cached too.
+const LARGE_PART: f64 = 0.3;
 /// A rank's share is fetched whole only if that takes hardly more.
 const NEARLY_ALL: f64 = 0.95;
 
 type Files = Vec<Arc<RemoteFile>>;
 
 impl Opened {
-    /// Downloads the source into its cache, if it has one and `tensors` are most of it. Gives the
+    /// Downloads the source into its cache, if it has one and `tensors` are a large part of it. Gives the
     /// progress function for reading them, which counts on from the download's bytes.
     pub fn prepare<'a>(
         &self,
@@ -85,11 +85,7 @@ fn worth_downloading(tensors: &[&Tensor]) -> Files {
             .map_or(0, |bytes| file.len.min(*bytes))
     };
     let has_shares = tensors.iter().any(|tensor| tensor.holds_share());
-    let least_part = if has_shares {
-        NEARLY_ALL
-    } else {
-        MOST_OF_A_SOURCE
-    };
+    let least_part = if has_shares { NEARLY_ALL } else { LARGE_PART };
     let mut chosen = Files::new();
     // An adapter and its base are two sources.
     while let Some(first) = touched.pop() {

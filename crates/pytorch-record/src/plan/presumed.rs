@@ -2,9 +2,12 @@
 
 use super::Plan;
 use super::fault::{Fault, FaultKind};
+use crate::io::remote::side_by_side;
 use crate::read::compare::are_equal;
 use crate::rewrite::rust_string;
 use crate::tensor::Tensor;
+
+const COMPARED_AT_ONCE: usize = 8;
 
 /// A tensor that may go unused only if it equals one that is used.
 pub struct PresumedCopy {
@@ -26,13 +29,12 @@ impl Plan {
     }
 
     pub fn compare_presumed_copies(&mut self) {
-        for PresumedCopy {
-            key,
-            copy,
-            original,
-        } in std::mem::take(&mut self.presumed_copies)
-        {
-            if are_equal(&copy, &original) {
+        let presumed = std::mem::take(&mut self.presumed_copies);
+        let compare = |presumed: &PresumedCopy| Ok(are_equal(&presumed.copy, &presumed.original));
+        let verdicts =
+            side_by_side(&presumed, COMPARED_AT_ONCE, compare).expect("no comparison fails");
+        for (PresumedCopy { key, copy, .. }, is_copy) in presumed.into_iter().zip(verdicts) {
+            if is_copy {
                 continue;
             }
             let fault = Fault {

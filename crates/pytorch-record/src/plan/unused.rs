@@ -9,7 +9,7 @@ use super::fault::{Fault, FaultKind};
 use super::target::TargetKind;
 use super::{Fitting, Plan};
 use crate::key::Key;
-use crate::read::compare::{fetch_opening_values, look_equal, opening_values};
+use crate::read::compare::{fetch_opening_values, look_equal, opening_values, samples};
 use crate::read::{Reader, fetch_together};
 use crate::rewrite::{Entry, Rewriter, Statement};
 use crate::tensor::{DType, Identity, Tensor};
@@ -23,6 +23,8 @@ const INERT: [&str; 5] = [
     FREQUENCIES,
 ];
 const FREQUENCIES: &str = "inv_freq";
+/// Of the used entries that start as an unused one does.
+const MOST_COMPARED: usize = 4;
 const MOST_FREQUENCIES: usize = 1 << 16;
 
 /// An entry that goes unused with good reason.
@@ -236,16 +238,38 @@ impl<'a> Originals<'a> {
         if candidates.is_empty() {
             return;
         }
-        fetch_opening_values(candidates.iter().copied().map(tensor_at).chain(strangers));
+        fetch_opening_values(
+            candidates
+                .iter()
+                .copied()
+                .map(tensor_at)
+                .chain(strangers.iter().copied()),
+        );
         for position in candidates {
             if let Some(glimpse) = Glimpse::of(tensor_at(position)) {
                 self.by_values.entry(glimpse).or_default().push(position);
             }
         }
+        self.fetch_samples(&strangers);
+    }
+
+    /// Fetches together what [`of`](Self::of) will compare, where that lies on a server.
+    fn fetch_samples(&self, strangers: &[&Tensor]) {
+        let mut wanted = Vec::new();
+        for stranger in strangers.iter().filter(|tensor| tensor.is_remote()) {
+            let lookalikes = Glimpse::of(stranger).and_then(|glimpse| self.by_values.get(&glimpse));
+            for &position in lookalikes.into_iter().flatten().take(MOST_COMPARED) {
+                wanted.extend(
+                    samples(stranger, &self.entries[position].tensor)
+                        .into_iter()
+                        .flatten(),
+                );
+            }
+        }
+        fetch_together(&wanted);
     }
 
     fn of(&self, entry: &Entry) -> Option<Reason> {
-        const MOST_COMPARED: usize = 4;
         if let Some(&original) = self.by_identity.get(&entry.tensor.identity()) {
             return Some(Reason::AliasOf(original));
         }

@@ -1,6 +1,7 @@
 //! Boxes in which to pass over tensors that are stored in another order than their own. Each box is
 //! long along the stored order and along C order, so that it is both read and written in runs.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use smallvec::smallvec;
@@ -47,9 +48,15 @@ impl Tiling {
         let wanted_run = STORED_RUN_BYTES / width;
         let stored_order = |tensor: &&Tensor| Order {
             dims: stored_order(tensor, &shape),
-            wanted_run,
+            // Boxes that share rows would each fetch all of them from a server.
+            wanted_run: if tensor.is_remote() {
+                usize::MAX
+            } else {
+                wanted_run
+            },
         };
         let mut orders: Vec<_> = tensors.iter().map(stored_order).collect();
+        orders.sort_by_key(|order| Reverse(order.wanted_run));
         let stored = &orders[0].dims;
         let between_storages = (0..shape.len()).filter(|dim| !stored.contains(dim));
         let sweep = between_storages

@@ -146,6 +146,9 @@ fn copy_companions(
             staging.add(name, |file| file.append(&original.head(original.len)?))?;
         }
     }
+    if !folder.is_whole() {
+        notes.push("The source's folder cannot be listed, so only configs and tokenizer files of the usual names were copied.".into());
+    }
     others.retain(|name| {
         (name.ends_with(".json") || name.ends_with(".py"))
             && !names::is_index(name)

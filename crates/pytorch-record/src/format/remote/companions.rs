@@ -13,33 +13,20 @@ use crate::progress::{Meter, Progress};
 const PIECE_BYTES: u64 = 1 << 20;
 
 /// What a model's folder may hold, to ask for where nothing can be listed.
-const USUAL_NAMES: [&str; 22] = [
-    ".metadata",
-    "adapter_model.safetensors",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-    "diffusion_pytorch_model.safetensors",
-    "generation_config.json",
-    "merges.txt",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "preprocessor_config.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-    "quant_config.json",
-    "quantize_config.json",
-    "special_tokens_map.json",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "vocab.json",
-    "vocab.txt",
-];
+const USUAL_NAMES: &str = "
+    .metadata adapter_model.safetensors diffusion_pytorch_model.safetensors
+    model.safetensors model.safetensors.index.json pytorch_model.bin pytorch_model.bin.index.json
+    consolidated.00.pth consolidated.01.pth consolidated.02.pth consolidated.03.pth
+    consolidated.04.pth consolidated.05.pth consolidated.06.pth consolidated.07.pth
+    config.json generation_config.json quant_config.json quantize_config.json
+    preprocessor_config.json processor_config.json video_preprocessor_config.json normalizer.json
+    tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json
+    tokenizer.model spiece.model sentencepiece.bpe.model vocab.json vocab.txt merges.txt
+    chat_template.jinja chat_template.json";
 
 pub fn usual_names_in(folder: &dyn Folder) -> Result<Vec<String>> {
-    let found = side_by_side(&USUAL_NAMES, CONNECTIONS, |name| {
+    let names: Vec<_> = USUAL_NAMES.split_whitespace().collect();
+    let found = side_by_side(&names, CONNECTIONS, |name| {
         Ok((folder.presence(name)? == Presence::AtHand).then(|| name.to_string()))
     })?;
     Ok(found.into_iter().flatten().collect())

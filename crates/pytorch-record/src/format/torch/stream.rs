@@ -91,7 +91,7 @@ fn is_magic_number(pickle: &Pickle) -> bool {
 }
 
 /// The stream counts a storage's elements, so only its class gives its length.
-fn storage_ids(pickle: &Pickle) -> HashMap<String, StorageId<'_>> {
+pub fn storage_ids(pickle: &Pickle) -> HashMap<String, StorageId<'_>> {
     let objects = (0..pickle.objects().len()).map(|id| Value::Object(id as u32));
     let ids = objects.filter_map(|object| StorageId::parse(pickle, object));
     ids.map(|id| (id.key.to_string(), id)).collect()

@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use super::rebuild::Rebuilder;
-use super::stream::Records;
+use super::stream::{Records, storage_ids};
 use super::{walk, zipped};
 use crate::error::{Result, bail};
 use crate::format::checkpoint::Checkpoint;
 use crate::format::container;
 use crate::format::folder::{Folder, Presence};
 use crate::io::Blob;
+use crate::io::remote::{CONNECTIONS, side_by_side};
 use crate::limits;
 use crate::tensor::Storage;
 
@@ -37,6 +38,16 @@ pub fn open(folder: Arc<dyn Folder>) -> Result<Checkpoint> {
     let pickle = Records::new(&file)
         .pickle()
         .map_err(|error| error.within(PICKLE))?;
+    if folder.is_remote() {
+        // The folder remembers the answers, so that finding each storage takes no round trip.
+        let names: Vec<_> = storage_ids(&pickle)
+            .into_keys()
+            .map(|key| format!("data/{key}"))
+            .collect();
+        side_by_side(&names, CONNECTIONS, |name| {
+            Ok(folder.open_named(name, false).is_ok())
+        })?;
+    }
     let files = RefCell::new(vec![file.clone()]);
     let find = |key: &str| {
         let storage = folder.open_named(
