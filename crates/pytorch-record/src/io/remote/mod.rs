@@ -24,6 +24,8 @@ use crate::{limits, text};
 
 /// Requests that are under way at one time.
 pub const CONNECTIONS: usize = 32;
+/// So much comes sooner on the connection that is open than a second one is made.
+pub const ONE_CONNECTION_BYTES: u64 = 2 << 20;
 /// What is fetched of a file's start or end, when anything there is read.
 pub const EDGE_BYTES: u64 = 16 << 10;
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{CONNECTIONS, RemoteFile};
+use super::{CONNECTIONS, ONE_CONNECTION_BYTES, RemoteFile};
 use crate::io::Blob;
 
 /// A longer one would keep readers waiting, and a shorter one spend its time on the round trip.
@@ -71,7 +71,10 @@ pub fn cut(spans: Vec<Span>) -> Vec<Piece> {
         needs.push(Piece { span, turn });
     }
     needs.sort_by_key(|need| need.span.place());
-    let piece_bytes = (total / (2 * CONNECTIONS as u64)).clamp(LEAST_PIECE_BYTES, MOST_PIECE_BYTES);
+    let piece_bytes = match total {
+        ..=ONE_CONNECTION_BYTES => MOST_PIECE_BYTES,
+        _ => (total / (2 * CONNECTIONS as u64)).clamp(LEAST_PIECE_BYTES, MOST_PIECE_BYTES),
+    };
     let mut pieces = Vec::new();
     for need in needs {
         extend_to_cover(&mut pieces, &need, piece_bytes);

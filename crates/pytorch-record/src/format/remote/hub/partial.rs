@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::Receiver;
 
 use super::hashes::Hasher;
-use crate::io::remote::CONNECTIONS;
+use crate::io::remote::{CONNECTIONS, ONE_CONNECTION_BYTES};
 use crate::io::{read_exact_at, write_all_at};
 
 const LEAST_PIECE_BYTES: u64 = 1 << 20;
@@ -50,9 +50,12 @@ impl Partial {
 
     /// A file of one length is always cut in the same places.
     pub fn pieces(&self, len: u64) -> Vec<Piece> {
-        let piece_bytes = len
-            .div_ceil(CONNECTIONS as u64)
-            .clamp(LEAST_PIECE_BYTES, MOST_PIECE_BYTES);
+        let piece_bytes = match len {
+            ..=ONE_CONNECTION_BYTES => MOST_PIECE_BYTES,
+            _ => len
+                .div_ceil(CONNECTIONS as u64)
+                .clamp(LEAST_PIECE_BYTES, MOST_PIECE_BYTES),
+        };
         let written = self.bytes.metadata().map_or(0, |metadata| metadata.len());
         let piece = |(number, start): (usize, u64)| {
             let range = start..len.min(start + piece_bytes);
