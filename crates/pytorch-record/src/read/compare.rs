@@ -111,10 +111,9 @@ pub fn samples(a: &Tensor, b: &Tensor) -> Option<[Tensor; 2]> {
 
 /// [`are_equal`], as far as it can be told without a download.
 pub fn look_equal(a: &Tensor, b: &Tensor) -> bool {
-    match samples(a, b) {
-        Some([a, b]) => are_equal(&a, &b),
-        None => are_equal(a, b),
-    }
+    let samples_agree = samples(a, b).is_none_or(|[a, b]| are_equal(&a, &b));
+    // Reading a sample may have brought the whole file, and then no load compares the rest.
+    samples_agree && (a.is_remote() || b.is_remote() || are_equal(a, b))
 }
 
 /// Lets many calls of [`opening_values`] share one round trip.
