@@ -100,7 +100,8 @@ fn read(
         });
     }
     let delivery = Delivery::new(requests);
-    source.admit_requests(&delivery.requests)?;
+    let distinct = delivery.requests.iter();
+    source.admit(distinct.map(|request| (&*request.key, &request.tensor)))?;
     let devices = Devices::for_requests(&tree.devices, &delivery.requests)?;
 
     let mut flats: Vec<Option<Rc<Flat>>> = vec![None; delivery.requests.len()];

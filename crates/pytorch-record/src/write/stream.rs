@@ -1,13 +1,12 @@
 //! Reads the items for a writer, so that few of a model's tensors are on the host at once.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::{Item, Surroundings};
 use crate::error::Result;
-use crate::progress::Progress;
+use crate::progress;
 use crate::read::stream::{Lane, Purpose, for_each_window};
 use crate::tensor::held::Held;
 
@@ -78,12 +77,10 @@ impl<'a> Stream<'a> {
                 tensors: [(&item.tensor, item.dtype)],
             })
             .collect();
-        let (before, total) = (self.done, self.total);
-        let progress = self
-            .surroundings
-            .progress
-            .cloned()
-            .map(|overall| -> Progress { Arc::new(move |done, _| overall(before + done, total)) });
+        let elements: u64 = items.iter().map(|item| item.tensor.count() as u64).sum();
+        let after = self.total - self.done - elements;
+        let overall = self.surroundings.progress;
+        let progress = overall.map(|overall| progress::between(overall, self.done, after));
         let written = for_each_window(
             &lanes,
             Purpose::Writing,
@@ -97,10 +94,7 @@ impl<'a> Stream<'a> {
                 })
             },
         );
-        self.done += items
-            .iter()
-            .map(|item| item.tensor.count() as u64)
-            .sum::<u64>();
+        self.done += elements;
         match self.surroundings.name {
             "" => written,
             name => written.map_err(|error| error.within(name)),

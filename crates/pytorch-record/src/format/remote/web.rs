@@ -218,9 +218,7 @@ impl Found {
     async fn read(client: &Http, response: Response) -> Result<Self, Trouble> {
         let (place, mut version) = (response.url().clone(), Version::of(&response)?);
         let is_whole_file = response.status() == StatusCode::OK;
-        let starts_at_zero = http::header(&response, "content-range")
-            .is_some_and(|range| range.starts_with("bytes 0-"));
-        if !is_whole_file && !starts_at_zero {
+        if http::body_start(&response)? != 0 {
             return Err(Trouble::Nonsense);
         }
         let head = client.body(response, EDGE_BYTES).await?;

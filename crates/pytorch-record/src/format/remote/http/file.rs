@@ -196,7 +196,7 @@ impl HttpFile {
         if has_other_stamp || version.len.is_some_and(|len| len != self.len) {
             return Err(Trouble::Replaced);
         }
-        Ok(content_range(response)?.map_or(0, |range| range.start))
+        body_start(response)
     }
 }
 
@@ -225,6 +225,11 @@ fn with_login_of(url: &Url, mut place: Url) -> Url {
             .ok();
     }
     place
+}
+
+/// Where in the file a response's body starts.
+pub fn body_start(response: &Response) -> Result<u64, Trouble> {
+    Ok(content_range(response)?.map_or(0, |range| range.start))
 }
 
 struct ContentRange {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use file::{HttpFile, Version};
+pub use file::{HttpFile, Version, body_start};
 pub use pace::Attempts;
 use pace::Pace;
 use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE, RETRY_AFTER};
